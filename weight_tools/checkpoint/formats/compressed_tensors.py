@@ -1,0 +1,220 @@
+"""compressed-tensors' `quantization_config`, read and written.
+
+Its own package takes seconds to import and cannot express per-block transforms, so the few
+fields that matter are declared here; the tests hold what we write to its schema.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel, PositiveInt
+
+from weight_tools.checkpoint.names import TOWER, NameSet
+from weight_tools.checkpoint.scheme import (
+    InputTransform,
+    LayerScheme,
+    Scheme,
+    declared_activations,
+    unsupported,
+)
+from weight_tools.codec import BLOCK
+
+CODES = "weight_packed"
+PLAIN_FORMAT = "mxfp4-pack-quantized"
+# Stock tools validate the format's name, so they refuse these weights instead of misreading them.
+PER_BLOCK_FORMAT = "mxfp4-per-block-transform-v1"
+HADAMARD_TENSOR = "v_input.weight"
+_BAKED_IN = ("weight_input", "weight_output")
+
+
+class _Numbers(BaseModel):
+    num_bits: int = 8
+    type: str = "int"
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    symmetric: bool = True
+
+    def describe(self) -> str:
+        name = f"{self.type}{self.num_bits}"
+        if name == "float4":
+            return {BLOCK: "MXFP4", 16: "NVFP4"}.get(self.group_size or 0, "FP4")
+        return "FP8" if name == "float8" else name
+
+
+class _Group(BaseModel):
+    targets: list[str]
+    format: str | None = None
+    weights: _Numbers | None = None
+    input_activations: _Numbers | None = None
+    output_activations: _Numbers | None = None
+
+
+class _Application(BaseModel):
+    targets: list[str]
+    location: str
+    ignore: list[str] = []
+
+
+class _Transform(BaseModel):
+    type: str
+    apply: list[_Application] = []
+    head_dim: int | None = None
+    randomize: bool = False
+    requires_grad: bool = False
+    version: int = 1
+
+
+class _Transforms(BaseModel):
+    config_groups: dict[str, _Transform] = {}
+
+
+class _Config(BaseModel):
+    config_groups: dict[str, _Group]
+    format: str | None = None
+    ignore: list[str] | None = None
+    transform_config: _Transforms | None = None
+    sparsity_config: dict[str, Any] | None = None
+
+
+class CompressedTensors(Scheme):
+    method = "compressed-tensors"
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        parsed = _Config.model_validate(config)
+        if (sparse := (parsed.sparsity_config or {}).get("format", "dense")) != "dense":
+            raise unsupported(f"the sparse format {sparse!r}")
+        self._ignore = NameSet(parsed.ignore or ())
+        self._groups = [
+            (NameSet(group.targets), _layer_scheme(group, group.format or parsed.format))
+            for group in parsed.config_groups.values()
+        ]
+        self.has_mxfp4 = any(scheme.weights == "mxfp4" for _, scheme in self._groups)
+        transforms = parsed.transform_config.config_groups if parsed.transform_config else {}
+        self._transforms = [
+            (NameSet(use.targets), NameSet(use.ignore), _input_transform(transform, use))
+            for transform in transforms.values()
+            for use in transform.apply
+            if use.location not in _BAKED_IN
+        ]
+        self._matrix_tensors = tuple(f".{name}_input.weight" for name in transforms)
+
+    def layer(self, name: str) -> LayerScheme | None:
+        matches = [
+            scheme for key in (name, "Linear") for targets, scheme in self._groups if key in targets
+        ]
+        scheme = matches[0] if matches and name not in self._ignore else None
+        transforms = [
+            transform
+            for targets, ignore, transform in self._transforms
+            if (name in targets or "Linear" in targets) and name not in ignore
+        ]
+        if not transforms:
+            return scheme
+        if len(transforms) > 1 or scheme is None or scheme.weights != "mxfp4":
+            raise unsupported(f"an input transform on {name}, other than one on MXFP4 weights")
+        return replace(scheme, transform=transforms[0])
+
+    def is_bookkeeping(self, tensor: str) -> bool:
+        return tensor.endswith(self._matrix_tensors) or super().is_bookkeeping(tensor)
+
+
+def _layer_scheme(group: _Group, stored_as: str | None) -> LayerScheme:
+    weights = group.weights.describe() if group.weights else "unquantized"
+    if group.weights is None or weights not in ("MXFP4", "FP8"):
+        raise unsupported(f"{weights} weights ({stored_as})")
+    if not group.weights.symmetric or group.output_activations:
+        raise unsupported("asymmetric weights or quantized outputs")
+    if weights == "FP8":
+        if group.weights.group_size not in (None, -1):
+            raise unsupported(f"FP8 weights in groups of {group.weights.group_size} (MXFP8)")
+        return LayerScheme("fp8", tile=group.weights.block_structure)
+    if stored_as not in (PLAIN_FORMAT, PER_BLOCK_FORMAT):
+        raise unsupported(f"MXFP4 weights stored as {stored_as!r}")
+    inputs = group.input_activations.describe() if group.input_activations else None
+    return LayerScheme("mxfp4", declared_activations(inputs), CODES)
+
+
+def _input_transform(transform: _Transform, use: _Application) -> InputTransform:
+    if use.location != "input":
+        raise unsupported(f"a {transform.type!r} transform at {use.location!r}")
+    if transform.type not in ("hadamard", "per-block") or transform.version != 1:
+        raise unsupported(f"the transform {transform.type!r} (version {transform.version})")
+    if transform.randomize or transform.requires_grad or transform.head_dim is None:
+        raise unsupported(f"a randomized, trained or full-width {transform.type!r} transform")
+    kind = transform.type
+    return InputTransform("hadamard" if kind == "hadamard" else "per_block", transform.head_dim)
+
+
+def write_config(layers: Mapping[str, LayerScheme], kept: Sequence[str]) -> dict[str, Any]:
+    """The config for the MXFP4 `layers`, beside which the layers in `kept` are unquantized."""
+    per_block = any(s.transform and s.transform.kind == "per_block" for s in layers.values())
+    stored_as = PER_BLOCK_FORMAT if per_block else PLAIN_FORMAT
+    ignore = _spell(["lm_head", *kept])
+
+    def targets(names: list[str]) -> list[str]:
+        return ["Linear"] if len(names) == len(layers) else _spell(names)
+
+    groups = [
+        {
+            "format": stored_as,
+            "targets": targets([name for name, s in layers.items() if s.activations == chosen]),
+            "weights": _numbers(4, dynamic=False),
+            "input_activations": {"mxfp4": _numbers(4), "mxfp8": _numbers(8)}.get(chosen),
+            "output_activations": None,
+        }
+        for chosen in sorted({scheme.activations for scheme in layers.values()})
+    ]
+    transforms = [
+        _transform(found, targets([n for n, s in layers.items() if s.transform == found]), ignore)
+        for found in dict.fromkeys(s.transform for s in layers.values() if s.transform)
+    ]
+    named = {f"v{index or ''}": transform for index, transform in enumerate(transforms)}
+    return {
+        "quant_method": CompressedTensors.method,
+        "format": stored_as,
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": ignore,
+        "kv_cache_scheme": None,
+        "transform_config": {"config_groups": named} if named else {},
+    }
+
+
+def _numbers(bits: int, dynamic: bool = True) -> dict[str, Any]:
+    return {
+        "num_bits": bits,
+        "type": "float",
+        "strategy": "group",
+        "group_size": BLOCK,
+        "symmetric": True,
+        "dynamic": dynamic,
+        "scale_dtype": "torch.uint8",
+    }
+
+
+def _transform(transform: InputTransform, targets: list[str], ignore: list[str]) -> dict[str, Any]:
+    apply = [
+        {"targets": targets, "ignore": ignore, "location": location, "inverse": inverse}
+        for location, inverse in (("input", False), ("weight_input", True))
+    ]
+    common = {"head_dim": transform.size, "apply": apply}
+    if transform.kind == "per_block":
+        return {"type": "per-block", "version": 1, **common}
+    return {"type": "hadamard", "randomize": False, "precision": "torch.float64", **common}
+
+
+def _spell(names: Sequence[str]) -> list[str]:
+    """`names` in a form that survives the prefixes which loaders give to multimodal models."""
+    spelled = []
+    for name in names:
+        if tower := TOWER.search(name):
+            spelled.append(rf"re:(.*\.)?{tower[1]}\.")
+        elif "language_model." in name:
+            inner = name.partition("language_model.")[2].removeprefix("model.")
+            spelled += [name, rf"re:(.*\.)?language_model\.(model\.)?{re.escape(inner)}$"]
+        else:
+            spelled.append(name)
+    return list(dict.fromkeys(spelled))
