@@ -1,0 +1,76 @@
+"""The native CPU kernel: compiled once for this machine's instruction set, and cached."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+
+SOURCES = Path(__file__).parent
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+# The bf16 instructions are chosen at run time, so this build also suits CPUs without them.
+_FLAGS = {"AVX2": _AVX2, "AVX512": [*_AVX2, *(f"-mavx512{x}" for x in ("f", "bw", "vl", "bf16"))]}
+_COMMON_FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off"]
+
+DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+ROUNDINGS = {"bf16": 0, "mxfp4": 1, "mxfp8": 2}
+CHUNK_STEPS = 128
+
+
+class Unavailable(Exception):
+    """Why the native kernel cannot run here."""
+
+
+class Gemm(ctypes.Structure):
+    """The arguments of `mxfp4_gemm`, as gemm.c declares them."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("x", "bias", "codes", "scales")),
+        *((name, ctypes.c_void_p) for name in ("matrices", "out", "operands")),
+        *((name, ctypes.c_int64) for name in ("m", "n", "k", "x_stride")),
+        *((name, ctypes.c_int64) for name in ("transform_block", "matrix_stride")),
+        *((name, ctypes.c_int64) for name in ("dtype", "bias_dtype", "rounding", "threads")),
+    )
+
+
+@cache
+def load(instruction_set: str) -> ctypes.CDLL:
+    """The library for an instruction set, named as `torch.backends.cpu` names them."""
+    if instruction_set not in _FLAGS:
+        raise Unavailable("this CPU has no AVX2")
+    flags = [*_COMMON_FLAGS, *_FLAGS[instruction_set]]
+    digest = hashlib.sha256(repr((flags, platform.libc_ver())).encode())
+    for source in sorted(SOURCES.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    try:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        path = caches / "mxfp4_linear" / f"gemm-{digest.hexdigest()[:16]}.so"
+        if not path.exists():
+            _build(flags, path)
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Unavailable(
+            f"{error}; it needs a C compiler (cc, or $CC) and a writable $XDG_CACHE_HOME"
+        ) from error
+    library.mxfp4_gemm.argtypes = [ctypes.POINTER(Gemm)]
+    return library
+
+
+def _build(flags: list[str], path: Path) -> None:
+    # No lock: each process builds its own copy and renames it into place, so none waits for one
+    # that has died.
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        built = Path(folder, path.name)
+        command = [*compiler, *flags, str(SOURCES / "gemm.c"), "-o", str(built)]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise Unavailable(f"{compiler[0]} could not build it: {result.stderr.strip()[-500:]}")
+        built.replace(path)

@@ -1,0 +1,221 @@
+// out[M, N] = A(x[M, K]) @ W.T + bias, for W in the CPU layout: codes [N/16, K/8, 16, 4 bytes] and
+// scales [N/16, K/32, 16], with N padded to 64 and K to 32.
+//
+// A task owns TILE_N columns and up to TASK_ROWS rows, and walks K a chunk at a time. For a few
+// rows it decodes the weights in registers; for more, once into a tile that stays in L1. Every
+// output is one fp32 sum over K in one fixed order, so its bits depend on neither M, the number of
+// threads nor the instruction set.
+#include "vector.h"
+#include "activations.h"
+
+enum {
+    PANEL = 16,
+    TILE_N = LANES * VECTORS,
+    TILE_ROWS = 6,
+    FEW_ROWS = 4,
+    TASK_ROWS = 258,
+    CHUNK_STEPS = 128,  // a step is one element of K, or a pair
+};
+
+typedef struct {
+    const void *x, *bias;
+    const uint8_t *codes, *scales;
+    const float *matrices;
+    void *out;
+    float *operands;  // A(x) as [chunk, M, CHUNK_STEPS]
+    int64_t m, n, k, x_stride, transform_block, matrix_stride;
+    int64_t dtype, bias_dtype, rounding, threads;
+} Gemm;
+
+// One vector's columns of a weight, from some block on.
+typedef struct {
+    const uint8_t *codes, *scales;
+} Columns;
+
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int steps_per_word(bool pairs) { return pairs ? 4 : 8; }
+INLINE int blocks_per_chunk(bool pairs) { return CHUNK_STEPS / 4 / steps_per_word(pairs); }
+
+// Single elements are summed in the order in which the pair instruction takes them.
+INLINE int element_of(int step, bool pairs) { return pairs ? step : step / 2 + (step % 2 ? 0 : 4); }
+
+INLINE Floats load_scales(Columns w, int block, bool pairs, bool *inexact) {
+    Words bytes = widen(w.scales + block * PANEL);
+#ifdef HAS_PAIRS
+    if (pairs) {
+        *inexact |= beyond_pairs(bytes, (const Words *)w.codes + 4 * block);
+        return pair_scales(bytes);
+    }
+#endif
+    return scale_values(bytes);
+}
+
+INLINE Floats decode(Columns w, int word, int element, Floats scales, bool pairs) {
+    Words codes = *(const Words *)(w.codes + word * 4 * PANEL) >> 4 * element;
+#ifdef HAS_PAIRS
+    if (pairs) return scaled_pairs(codes, scales);
+#endif
+    return e2m1(codes) * scales;
+}
+
+INLINE Floats accumulate(Floats sum, Floats w, float x, bool pairs) {
+#ifdef HAS_PAIRS
+    if (pairs) return multiply_add_pairs(sum, w, x);
+#endif
+    return multiply_add(sum, w, x);
+}
+
+#define FOR(i, count) UNROLL for (int i = 0; i < (count); i++)
+
+INLINE bool multiply_packed(Floats (*sums)[VECTORS], const float *x, const Columns *w, int blocks,
+                            int rows, bool pairs) {
+    const int steps = steps_per_word(pairs);
+    Floats sum[FEW_ROWS][VECTORS], scales[VECTORS];
+    bool inexact = false;
+    FOR(r, rows) FOR(v, VECTORS) sum[r][v] = sums[r][v];
+    for (int block = 0; block < blocks; block++) {
+        FOR(v, VECTORS) scales[v] = load_scales(w[v], block, pairs, &inexact);
+        _Pragma("GCC unroll 1") for (int word = 4 * block; word < 4 * block + 4; word++) {
+            FOR(v, VECTORS) __builtin_prefetch(w[v].codes + (word + 16) * 4 * PANEL);
+            FOR(step, steps) FOR(v, VECTORS) {
+                const int element = element_of(step, pairs);
+                Floats weights = decode(w[v], word, element, scales[v], pairs);
+                FOR(r, rows)
+                sum[r][v] = accumulate(sum[r][v], weights, x[r * CHUNK_STEPS + element], pairs);
+            }
+            x += steps;
+        }
+    }
+    FOR(r, rows) FOR(v, VECTORS) sums[r][v] = sum[r][v];
+    return inexact;
+}
+
+INLINE bool decode_tile(Floats (*tile)[VECTORS], const Columns *w, int blocks, bool pairs) {
+    const int steps = steps_per_word(pairs);
+    bool inexact = false;
+    for (int v = 0; v < VECTORS; v++)
+        for (int block = 0; block < blocks; block++) {
+            Floats scales = load_scales(w[v], block, pairs, &inexact);
+            for (int word = 4 * block; word < 4 * block + 4; word++) {
+                __builtin_prefetch(w[v].codes + (word + 4 * blocks) * 4 * PANEL, 0, 2);
+                FOR(i, steps) tile[word * steps + i][v] = decode(w[v], word, i, scales, pairs);
+            }
+        }
+    return inexact;
+}
+
+INLINE void multiply_tile(Floats (*sums)[VECTORS], const float *x, Floats (*tile)[VECTORS],
+                          int blocks, int rows, bool pairs) {
+    const float *next = x + TILE_ROWS * CHUNK_STEPS;
+    Floats sum[TILE_ROWS][VECTORS];
+    FOR(r, rows) FOR(v, VECTORS) sum[r][v] = sums[r][v];
+    for (int word = 0; word < 4 * blocks; word++) {
+        // The next rows' operands follow these in memory.
+        FOR(line, 3) __builtin_prefetch(next + 16 * line);
+        next += TILE_ROWS * steps_per_word(pairs);
+        _Pragma("GCC unroll 1") for (int step = 0; step < steps_per_word(pairs); step++) {
+            const int element = element_of(step, pairs);
+            FOR(r, rows) FOR(v, VECTORS)
+            sum[r][v] = accumulate(sum[r][v], tile[element][v], x[r * CHUNK_STEPS + element], pairs);
+        }
+        x += steps_per_word(pairs), tile += steps_per_word(pairs);
+    }
+    FOR(r, rows) FOR(v, VECTORS) sums[r][v] = sum[r][v];
+}
+
+// The number of rows must be a constant for their sums to stay in registers.
+INLINE bool multiply_chunk(Floats (*sums)[VECTORS], const float *x, const Columns *w, int blocks,
+                           int rows, bool pairs) {
+    switch (rows) {
+    case 1: return multiply_packed(sums, x, w, blocks, 1, pairs);
+    case 2: return multiply_packed(sums, x, w, blocks, 2, pairs);
+    case 3: return multiply_packed(sums, x, w, blocks, 3, pairs);
+    case FEW_ROWS: return multiply_packed(sums, x, w, blocks, FEW_ROWS, pairs);
+    }
+    _Alignas(64) Floats tile[CHUNK_STEPS][VECTORS];
+    bool inexact = decode_tile(tile, w, blocks, pairs);
+    for (; rows >= TILE_ROWS; rows -= TILE_ROWS, sums += TILE_ROWS, x += TILE_ROWS * CHUNK_STEPS)
+        multiply_tile(sums, x, tile, blocks, TILE_ROWS, pairs);
+    switch (rows) {
+    case 1: multiply_tile(sums, x, tile, blocks, 1, pairs); break;
+    case 2: multiply_tile(sums, x, tile, blocks, 2, pairs); break;
+    case 3: multiply_tile(sums, x, tile, blocks, 3, pairs); break;
+    case 4: multiply_tile(sums, x, tile, blocks, 4, pairs); break;
+    case 5: multiply_tile(sums, x, tile, blocks, 5, pairs); break;
+    }
+    return inexact;
+}
+
+INLINE bool run_task(const Gemm *g, int64_t row, int rows, int64_t column, bool pairs) {
+    _Alignas(64) Floats sums[TASK_ROWS][VECTORS];
+    memset(sums, 0, rows * sizeof sums[0]);
+    const int64_t blocks = ceil_div(g->k, BLOCK);
+    const float *x = g->operands + row * CHUNK_STEPS;
+    bool inexact = false;
+    for (int64_t block = 0; block < blocks; block += blocks_per_chunk(pairs)) {
+        Columns w[VECTORS];
+        FOR(v, VECTORS) {
+            int64_t first = column + v * LANES, start = (first / PANEL * blocks + block) * PANEL;
+            w[v].codes = g->codes + start * BLOCK / 2 + first % PANEL * 4;
+            w[v].scales = g->scales + start + first % PANEL;
+        }
+        int count = least(blocks - block, blocks_per_chunk(pairs));
+        inexact |= multiply_chunk(sums, x, w, count, rows, pairs);
+        x += g->m * CHUNK_STEPS;
+    }
+    const int columns = least(g->n - column, TILE_N);
+    Floats bias[VECTORS] = {0};
+    if (g->bias) load_values((float *)bias, g->bias, column, columns, g->bias_dtype);
+    for (int r = 0; r < rows; r++) {
+        FOR(v, VECTORS) sums[r][v] += bias[v];
+        store_values((float *)sums[r], g->out, (row + r) * g->n + column, columns, g->dtype);
+    }
+    return inexact;
+}
+
+static bool prepare_segment(const Gemm *g, int64_t row, int64_t start, bool pairs) {
+    float values[SEGMENT] = {0};
+    const int count = least(g->k - start, SEGMENT);
+    load_values(values, g->x, row * g->x_stride + start, count, g->dtype);
+    if (g->matrices)
+        transform_values(values, count, g->matrices + start / g->transform_block * g->matrix_stride,
+                         g->transform_block, g->matrix_stride, g->dtype);
+    if (g->rounding != UNROUNDED)
+        for (int i = 0; i < count; i += BLOCK) round_block(values + i, g->rounding);
+    const int64_t step = pairs ? start / 2 : start;
+    float *to = g->operands + (step / CHUNK_STEPS * g->m + row) * CHUNK_STEPS + step % CHUNK_STEPS;
+    if (pairs) return pack_pairs(to, values);
+    memcpy(to, values, sizeof values);
+    return false;
+}
+
+static bool run(const Gemm *g, bool pairs) {
+    const int64_t task_rows = TILE_ROWS * ceil_div(g->m, TILE_ROWS * ceil_div(g->m, TASK_ROWS));
+    bool inexact = false;
+#pragma omp parallel num_threads(g->threads) reduction(| : inexact)
+    {
+#pragma omp for collapse(2)
+        for (int64_t row = 0; row < g->m; row++)
+            for (int64_t start = 0; start < g->k; start += SEGMENT)
+                inexact |= prepare_segment(g, row, start, pairs);
+#pragma omp for collapse(2) schedule(guided) nowait
+        for (int64_t row = 0; row < g->m; row += task_rows)
+            for (int64_t column = 0; column < g->n; column += TILE_N) {
+                int rows = least(g->m - row, task_rows);
+                inexact |= pairs ? run_task(g, row, rows, column, true)
+                                 : run_task(g, row, rows, column, false);
+            }
+    }
+    return inexact;
+}
+
+// Returns whether subnormal operands or extreme scales forced a second pass, in fp32.
+int mxfp4_gemm(const Gemm *g) {
+    bool pairs = false;
+#ifdef HAS_PAIRS
+    pairs = (g->dtype == BF16 || g->rounding != UNROUNDED) && __builtin_cpu_supports("avx512bf16");
+#endif
+    if (g->m == 0 || !run(g, pairs)) return 0;
+    run(g, false);
+    return 1;
+}

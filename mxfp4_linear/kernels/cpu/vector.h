@@ -1,0 +1,93 @@
+// The few vector steps that differ between AVX2 and AVX-512. A lane is one output column, and a
+// lane of `Words` holds eight E2M1 codes of that column, the first in its lowest nibble.
+#include <immintrin.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+
+#ifdef __AVX512F__
+enum { LANES = 16, VECTORS = 4 };  // a tile's width: 6 rows of it fill 24 of the 32 registers
+#else
+enum { LANES = 8, VECTORS = 2 };  // 12 of the 16
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+// E8M0 is an fp32 exponent field, except that byte 0 is the subnormal 2^-127.
+INLINE Floats scale_values(Words bytes) {
+    return (Floats)(bytes << 23 | ((Words)(bytes == 0) & 0x400000));
+}
+
+#ifdef __AVX512F__
+
+INLINE Words widen(const uint8_t *bytes) {
+    return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)bytes));
+}
+
+// The value of each lane's lowest nibble.
+INLINE Floats e2m1(Words codes) {
+    const Floats values = {0, .5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -.5f, -1, -1.5f, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps((__m512i)codes, values);
+}
+
+INLINE Floats multiply_add(Floats sum, Floats w, float x) {
+    return _mm512_fmadd_ps(w, _mm512_set1_ps(x), sum);
+}
+
+// With pairs a lane holds two bf16 numbers, and one instruction adds both products to an fp32
+// sum, the upper one first. It reads subnormals as zero.
+#define HAS_PAIRS 1
+enum { MIN_PAIR_SCALE = 2, MAX_PAIR_SCALE = 252 };
+
+// How far each lane's exponent lies below that of MAX_PAIR_SCALE, in both halves.
+INLINE Floats pair_scales(Words bytes) {
+    Words drop = ((MAX_PAIR_SCALE - bytes) << 7) & 0xFFFF;
+    return (Floats)(drop | drop << 16);
+}
+
+// The scaled values of nibbles 0 and 4. The table holds E2M1 under the largest scale, and the
+// saturating subtraction lowers the exponents while it leaves zero alone.
+INLINE Floats scaled_pairs(Words codes, Floats scales) {
+    const __m256i values = _mm256_setr_epi16(
+        0, 0x7D80, 0x7E00, 0x7E40, 0x7E80, 0x7EC0, 0x7F00, 0x7F40,
+        0, -0x0280, -0x0200, -0x01C0, -0x0180, -0x0140, -0x0100, -0x00C0);
+    __m512i top = _mm512_permutexvar_epi16((__m512i)codes, _mm512_broadcast_i64x4(values));
+    return (Floats)_mm512_subs_epu16(top, (__m512i)scales);
+}
+
+INLINE Floats multiply_add_pairs(Floats sum, Floats w, float x) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)_mm512_set1_ps(x));
+}
+
+// Whether a block has a value that `scaled_pairs` would get wrong.
+INLINE bool beyond_pairs(Words bytes, const Words *codes) {
+    __mmask16 beyond = _mm512_cmpgt_epu32_mask(
+        (__m512i)(bytes - MIN_PAIR_SCALE), _mm512_set1_epi32(MAX_PAIR_SCALE - MIN_PAIR_SCALE));
+    if (__builtin_expect(!beyond, 1)) return false;
+    __m512i any = (__m512i)(codes[0] | codes[1] | codes[2] | codes[3]);
+    return _mm512_mask_test_epi32_mask(beyond, any, _mm512_set1_epi32(0x77777777));
+}
+
+#else
+
+INLINE Words widen(const uint8_t *bytes) {
+    return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
+}
+
+// The shuffle has room for the eight magnitudes only. Each entry carries its own index in bits
+// 28 to 30, so one XOR with the nibble clears those again and sets the sign.
+INLINE Floats e2m1(Words codes) {
+    const Floats magnitudes = {0, .5f, 1, 1.5f, 2, 3, 4, 6};
+    const Words marked = (Words)magnitudes ^ ((Words){0, 1, 2, 3, 4, 5, 6, 7} << 28);
+    Words found = (Words)_mm256_permutevar8x32_epi32((__m256i)marked, (__m256i)codes);
+    return (Floats)(found ^ codes << 28);
+}
+
+INLINE Floats multiply_add(Floats sum, Floats w, float x) {
+    return _mm256_fmadd_ps(w, _mm256_set1_ps(x), sum);
+}
+
+#endif
