@@ -33,7 +33,7 @@ class Gemm(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("x", "bias", "codes", "scales")),
         *((name, ctypes.c_void_p) for name in ("matrices", "out", "operands")),
-        *((name, ctypes.c_int64) for name in ("m", "n", "k", "x_stride")),
+        *((name, ctypes.c_int64) for name in ("m", "n", "k")),
         *((name, ctypes.c_int64) for name in ("transform_block", "matrix_stride")),
         *((name, ctypes.c_int64) for name in ("dtype", "bias_dtype", "rounding", "threads")),
     )

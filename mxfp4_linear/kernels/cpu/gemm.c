@@ -23,7 +23,7 @@ typedef struct {
     const float *matrices;
     void *out;
     float *operands;  // A(x) as [chunk, M, CHUNK_STEPS]
-    int64_t m, n, k, x_stride, transform_block, matrix_stride;
+    int64_t m, n, k, transform_block, matrix_stride;
     int64_t dtype, bias_dtype, rounding, threads;
 } Gemm;
 
@@ -176,7 +176,7 @@ INLINE bool run_task(const Gemm *g, int64_t row, int rows, int64_t column, bool 
 static bool prepare_segment(const Gemm *g, int64_t row, int64_t start, bool pairs) {
     float values[SEGMENT] = {0};
     const int count = least(g->k - start, SEGMENT);
-    load_values(values, g->x, row * g->x_stride + start, count, g->dtype);
+    load_values(values, g->x, row * g->k + start, count, g->dtype);
     if (g->matrices)
         transform_values(values, count, g->matrices + start / g->transform_block * g->matrix_stride,
                          g->transform_block, g->matrix_stride, g->dtype);
@@ -215,7 +215,7 @@ int mxfp4_gemm(const Gemm *g) {
 #ifdef HAS_PAIRS
     pairs = (g->dtype == BF16 || g->rounding != UNROUNDED) && __builtin_cpu_supports("avx512bf16");
 #endif
-    if (g->m == 0 || !run(g, pairs)) return 0;
+    if (!run(g, pairs)) return 0;
     run(g, false);
     return 1;
 }

@@ -1,0 +1,182 @@
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from mxfp4_linear import MXFP4Linear, ops, reference
+from mxfp4_linear.backends import cpu
+from mxfp4_linear.kernels import cpu as native
+from weight_tools import codec
+from weight_tools.layouts import cpu as layout
+
+HERE = torch.backends.cpu.get_cpu_capability()
+NATIVE_SETS = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2"]}.get(HERE, [])
+DTYPES = torch.bfloat16, torch.float16, torch.float32
+ACTIVATIONS = "bf16", "mxfp4", "mxfp8"
+needs_native = pytest.mark.skipif(not NATIVE_SETS, reason="needs AVX2")
+
+
+@pytest.fixture
+def use_cpu(monkeypatch):
+    """Makes torch report another instruction set, as it does on another CPU."""
+
+    def forget():
+        for cached in ops._prepare, cpu._unavailable, native.load:
+            cached.cache_clear()
+
+    def use(name):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: name)
+        forget()
+
+    yield use
+    forget()
+
+
+@pytest.fixture(params=[*NATIVE_SETS, "DEFAULT"])
+def any_cpu(request, use_cpu):
+    use_cpu(request.param)
+
+
+def make_layer(n, k, **options):
+    return MXFP4Linear(codec.quantize(torch.randn(n, k)), torch.randn(n), **options)
+
+
+def assert_follows_contract(layer, x):
+    rounded = reference.round_activations(x, layer.activations, layer.transform).double()
+    weight = codec.dequantize(layer.quantized_weight(), torch.float64)
+    exact = rounded @ weight.T + layer.bias
+    summing = 2**-21 * (rounded.abs() @ weight.abs().T + layer.bias.abs())
+    y = layer(x)
+    assert y.dtype == x.dtype
+    assert ((y - exact).abs() <= torch.finfo(x.dtype).eps / 2 * exact.abs() + summing).all()
+
+
+@pytest.mark.parametrize("n, k", [(1, 1), (17, 33), (64, 256), (130, 640)])
+def test_layout_round_trip(n, k):
+    q = codec.quantize(torch.randn(n, k))
+    back = layout.unshuffle(*layout.shuffle(q), n, k)
+    assert torch.equal(back.codes, q.codes) and torch.equal(back.scales, q.scales)
+
+
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_tile_edge(any_cpu, dtype, activations):
+    for n, k in (1, 1), (12, 96), (65, 129), (200, 700):
+        layer = make_layer(n, k, activations=activations)
+        for m in *range(1, 14), 258, 259, 530:
+            assert_follows_contract(layer, torch.randn(m, k).to(dtype))
+
+
+def test_a_weight_of_several_slow_tiles(any_cpu):
+    assert_follows_contract(make_layer(600, 4096), torch.randn(2, 4096))
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (32, 32), (128, 128), (24, 16, 16), (12, 32, 32)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_transforms(any_cpu, shape, dtype):
+    # Small integers make the transform's sums exact, so no rounding hangs on their order.
+    matrices = torch.randint(-8, 9, shape) / 8
+    for activations in ACTIVATIONS:
+        layer = make_layer(20, 384, activations=activations, transform=matrices.bfloat16())
+        assert_follows_contract(layer, (torch.randint(-100, 100, (7, 384)) / 16).to(dtype))
+
+
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounds_every_bit_pattern_as_the_codec_does(any_cpu, dtype, activations):
+    patterns = torch.arange(-(2**15), 2**15).short().view(dtype)
+    finite = patterns[patterns.isfinite()]
+    x = torch.cat([finite, finite[torch.randperm(len(finite))]]).view(-1, 32)
+    identity = MXFP4Linear(codec.quantize(torch.eye(32)), activations=activations)
+    # The very largest values round up to infinity in MXFP8, and so spoil their row.
+    expected = reference.linear(x, torch.eye(32), activations=activations)
+    torch.testing.assert_close(identity(x), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("scales", [range(2, 253), range(253)])
+def test_every_code_under_every_scale(any_cpu, scales):
+    codes = torch.arange(16, dtype=torch.uint8).mul(17).expand(len(scales), 16)
+    q = codec.MXFP4Tensor(
+        codes, torch.tensor(scales, dtype=torch.uint8)[:, None], (len(scales), 32)
+    )
+    layer, x = MXFP4Linear(q), torch.eye(32, dtype=torch.bfloat16)
+    expected = codec.dequantize(q, torch.bfloat16).T
+    assert torch.equal(layer(x), expected)
+    assert torch.equal(torch.cat([layer(rows) for rows in x.split(2)]), expected)
+
+
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_non_finite_row_stays_in_its_row(any_cpu, activations, poison):
+    layer, x = make_layer(70, 100, activations=activations), torch.randn(8, 100).bfloat16()
+    clean = layer(x)
+    x[3, 99] = poison
+    y = layer(x)
+    others = torch.arange(8) != 3
+    assert not y[3].isfinite().any() and torch.equal(y[others], clean[others])
+
+
+@needs_native
+@pytest.mark.parametrize("dtype, activations", [(torch.bfloat16, "bf16"), (torch.float32, "mxfp8")])
+def test_bits_depend_on_neither_batch_threads_nor_instruction_set(use_cpu, dtype, activations):
+    layer, x = make_layer(200, 2880, activations=activations), torch.randn(300, 2880).to(dtype)
+    expected, threads = layer(x), torch.get_num_threads()
+    try:
+        for name in NATIVE_SETS:
+            use_cpu(name)
+            for m in 1, 4, 5, 300:
+                torch.set_num_threads(1 + m % 3)
+                assert torch.equal(layer(x[:m]), expected[:m])
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_batch_invariant_with_a_transform(any_cpu):
+    layer = make_layer(40, 512, transform="hadamard", batch_invariant=True)
+    x = torch.randn(33, 512)
+    assert torch.equal(layer(x), torch.cat([layer(row) for row in x.split(1)]))
+
+
+@needs_native
+def test_ordinary_layers_are_silent(use_cpu, notices):
+    use_cpu(HERE)
+    weight = torch.randn(70, 100)
+    weight[:, :32] = 0
+    MXFP4Linear(codec.quantize(weight), activations="bf16")(torch.randn(9, 100).bfloat16())
+    assert not notices.records
+
+
+@pytest.mark.parametrize(
+    "instruction_set, compiler, cause",
+    [
+        ("DEFAULT", "cc", "no AVX2"),
+        ("AVX2", "no-such-cc", "C compiler"),
+        ("AVX2", "false", "build"),
+    ],
+)
+def test_the_slow_path_is_announced_once(
+    use_cpu, notices, monkeypatch, tmp_path, instruction_set, compiler, cause
+):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    use_cpu(instruction_set)
+    for n in 8, 24:
+        assert_follows_contract(make_layer(n, 64, activations="bf16"), torch.randn(3, 64))
+    (message,) = notices.messages
+    assert "slow path" in message and cause in message
+
+
+@needs_native
+def test_a_process_killed_while_building_holds_up_no_other(tmp_path):
+    script = "from mxfp4_linear.kernels import cpu; cpu.load('AVX2').mxfp4_gemm"
+    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
+    victim = subprocess.Popen([sys.executable, "-c", script], env=environment)
+    while not any(tmp_path.glob("mxfp4_linear/*")) and victim.poll() is None:
+        time.sleep(0.01)
+    others = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(2)]
+    victim.kill()
+    assert victim.wait() < 0
+    assert [process.wait(timeout=300) for process in others] == [0, 0]
