@@ -1,0 +1,32 @@
+"""A fast MXFP4 linear layer. Names load on first use, so that importing costs nothing."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mxfp4_linear.integrations.transformers import load_model as load_model
+    from mxfp4_linear.integrations.transformers import quantize_model as quantize_model
+    from mxfp4_linear.linear import MXFP4Linear as MXFP4Linear
+    from mxfp4_linear.ops import use_table as use_table
+    from mxfp4_linear.planning import plan as plan
+    from mxfp4_linear.transform_op import block_transform as block_transform
+
+_HOMES = {
+    "MXFP4Linear": "linear",
+    "block_transform": "transform_op",
+    "load_model": "integrations.transformers",
+    "plan": "planning",
+    "quantize_model": "integrations.transformers",
+    "use_table": "ops",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

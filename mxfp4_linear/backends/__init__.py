@@ -1,0 +1,28 @@
+"""One backend per device family, imported when a weight first lands on such a device."""
+
+import importlib
+
+import torch
+
+from mxfp4_linear.backends.base import Backend
+from mxfp4_linear.planning import devices
+from mxfp4_linear.planning.devices import Family
+
+
+def detect(device: torch.device) -> Family:
+    """The family of a torch device."""
+    if device.type == "cpu":
+        return devices.family_named("cpu")
+    if device.type == "meta":
+        return devices.PORTABLE
+    if device.type != "cuda":  # torch says "cuda" on ROCm too
+        raise ValueError(f"unsupported device {str(device)!r}: use cpu, or cuda (NVIDIA and AMD)")
+    properties = torch.cuda.get_device_properties(device)
+    nvidia_name = f"sm{properties.major}{properties.minor}"
+    name = devices.architecture_of(properties.gcnArchName) if torch.version.hip else nvidia_name
+    return devices.BY_NAME.get(name, devices.PORTABLE)
+
+
+def backend_of(family: Family) -> Backend:
+    backend: Backend = importlib.import_module(f"{__name__}.{family.module}").BACKEND
+    return backend

@@ -1,0 +1,45 @@
+"""What a device family must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mxfp4_linear.planning import Plan, Problem
+from weight_tools.codec import MXFP4Tensor, dequantize
+from weight_tools.layouts import plain
+
+# run(x, codes, scales, bias, transform, out) fills `out`. x [m, k] and out [m, n] are contiguous,
+# 16-byte aligned and under 2 GiB even as fp32; m is at least 1, and their device is the current
+# one. Every call of one runner has the same shapes and dtypes.
+Runner = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor], None]
+
+
+class Layout(Protocol):
+    def shuffle(self, q: MXFP4Tensor, /) -> tuple[Tensor, Tensor]: ...
+
+    def unshuffle(self, codes: Tensor, scales: Tensor, n: int, k: int, /) -> MXFP4Tensor: ...
+
+
+class Backend(ABC):
+    """Layout, allocation and launch. A module in this package holds one as `BACKEND`."""
+
+    layout: Layout = plain
+
+    def refusal(self, q: MXFP4Tensor) -> str | None:
+        """Why these kernels would be inexact on `q`, which then takes the portable kernel."""
+        return None
+
+    def unavailable(self, device: torch.device) -> frozenset[str]:
+        """What planning must do without. First asked at load, so it may run checks; cache it."""
+        return frozenset()
+
+    def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
+        """The fp32 [n, k] weight."""
+        return dequantize(self.layout.unshuffle(codes, scales, n, k))
+
+    @abstractmethod
+    def runner(self, problem: Problem, plan: Plan) -> Runner:
+        """Prepare `plan`. What it compiles may depend on `problem.m` only through the plan."""

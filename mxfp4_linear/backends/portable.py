@@ -1,0 +1,34 @@
+"""Any GPU that Triton supports, and weights that a faster backend cannot take exactly."""
+
+import torch
+from torch import Tensor
+
+from mxfp4_linear.backends import steps
+from mxfp4_linear.backends.base import Backend, Runner
+from mxfp4_linear.backends.launch import Kernel
+from mxfp4_linear.kernels.portable import portable_kernel, read_plain_tile
+from mxfp4_linear.planning import Plan, Problem
+from mxfp4_linear.planning.problem import ceil_div
+from mxfp4_linear.planning.staging import bf16_terms, staged_width
+
+
+class PortableBackend(Backend):
+    def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
+        out = codes.new_empty(n, k, dtype=torch.float32)
+        if not codes.is_meta:
+            steps.dequantizer(read_plain_tile, n, k)(codes, scales, out)
+        return out
+
+    def runner(self, problem: Problem, plan: Plan) -> Runner:
+        tiles = ceil_div(problem.m, plan.block_m) * ceil_div(problem.n, plan.block_n)
+        kernel = Kernel(
+            portable_kernel, (tiles * plan.split_k,),
+            N=problem.n, K=problem.k, WIDTH=staged_width(problem), TERMS=bf16_terms(problem),
+            BM=plan.block_m, BN=plan.block_n, BK=plan.block_k, SPLIT=plan.split_k,
+            num_warps=plan.warps, num_stages=plan.stages,
+        )  # fmt: skip
+        gemm = steps.summing_splits(problem, plan, lambda *operands: kernel(*operands, problem.m))
+        return steps.staging_to_bf16(problem, gemm)
+
+
+BACKEND = PortableBackend()

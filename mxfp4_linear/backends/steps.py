@@ -1,0 +1,101 @@
+"""The launches that GPU backends have in common: before a GEMM, after it, and dequantizing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxfp4_linear.backends.base import Runner
+from mxfp4_linear.backends.launch import Kernel
+from mxfp4_linear.kernels.dequantize import dequantize_kernel
+from mxfp4_linear.kernels.epilogue import sum_splits_kernel
+from mxfp4_linear.kernels.staging import stage_kernel
+from mxfp4_linear.kernels.transform import transform_kernel
+from mxfp4_linear.planning import Plan, Problem
+from mxfp4_linear.planning.problem import ceil_div
+from mxfp4_linear.planning.staging import bf16_terms, needs_staging, staged_width
+
+# gemm(activations, codes, scales, bias, out), with activations in the form that it takes.
+Gemm = Callable[[Any, Tensor, Tensor, Tensor | None, Tensor], None]
+
+_SUM_BLOCK = 512
+
+
+def launch_options(pdl: bool) -> dict[str, bool]:
+    """The PDL constant and Triton's option for it, which only NVIDIA's compiler knows."""
+    return {"PDL": True, "launch_pdl": True} if pdl else {"PDL": False}
+
+
+def summing_splits(problem: Problem, plan: Plan, gemm: Gemm, pdl: bool = False) -> Gemm:
+    """Where `plan` splits K, have `gemm` write fp32 partials, then sum them with the bias.
+
+    Each call allocates its own partials, so streams and captured graphs share nothing.
+    """
+    if plan.split_k == 1:
+        return gemm
+    m, n = problem.m, problem.n
+    size = plan.split_k * m * n
+    sum_splits = Kernel(
+        sum_splits_kernel, (ceil_div(m * n, _SUM_BLOCK),),
+        N=n, SPLIT=plan.split_k, BLOCK=_SUM_BLOCK, **launch_options(pdl),
+    )  # fmt: skip
+
+    def run(x: Any, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        partials = out.new_empty(size, dtype=torch.float32)
+        gemm(x, codes, scales, None, partials)
+        sum_splits(partials, bias, out, m)
+
+    return run
+
+
+def staging_to_bf16(problem: Problem, gemm: Gemm, pdl: bool = False) -> Runner:
+    """Run `gemm`, which takes bf16 [terms * m, width], after the kernel that makes that of x."""
+    if not needs_staging(problem):
+        return lambda x, codes, scales, bias, transform, out: gemm(x, codes, scales, bias, out)
+    m, width, terms = problem.m, staged_width(problem), bf16_terms(problem)
+    block_m, block_k = 16, 128
+    grid = (ceil_div(m, block_m) * ceil_div(width, block_k),)
+    stage = {
+        per_block: Kernel(
+            stage_kernel, grid, K=problem.k, WIDTH=width, ACTIVATIONS=problem.activations,
+            TERMS=terms, G=problem.transform_block, PER_BLOCK=per_block, BM=block_m, BK=block_k,
+            **launch_options(pdl),
+        )
+        for per_block in (False, True)
+    }  # fmt: skip
+
+    def run(
+        x: Tensor, codes: Tensor, scales: Tensor,
+        bias: Tensor | None, transform: Tensor | None, out: Tensor,
+    ) -> None:  # fmt: skip
+        staged = x.new_empty((terms * m, width), dtype=torch.bfloat16)
+        stage[transform is not None and transform.dim() == 3](x, transform, staged, m)
+        gemm(staged, codes, scales, bias, out)
+
+    return run
+
+
+def transform(x: Tensor, matrices: Tensor, transposed: bool, out_dtype: torch.dtype) -> Tensor:
+    """`block_transform` of a bf16, fp16 or fp32 tensor that is not empty."""
+    k, size = x.shape[-1], matrices.shape[-1]
+    m, y = x.numel() // k, x.new_empty(x.shape, dtype=out_dtype)
+    block_m, block_k = (32, 128) if size >= 16 else (8, 128)
+    transform_kernel[(ceil_div(m, block_m) * ceil_div(k, block_k),)](
+        x.contiguous(), (matrices.float() if matrices.itemsize > 4 else matrices).contiguous(), y, m,
+        k, size, matrices.dim() == 3, transposed, block_m, block_k,
+    )  # fmt: skip
+    return y
+
+
+def dequantizer(
+    read_tile: Any, n: int, k: int, first_row: int = 0, rows: int | None = None
+) -> Callable[[Tensor, Tensor, Tensor], None]:
+    """f(codes, scales, out) fills `out` with the weight, or with `rows` of it from `first_row` on.
+
+    Both are multiples of 32, unless the rows end the weight.
+    """
+    block_n, block_k = 32, 256
+    grid = (ceil_div(min(rows or n, n - first_row), block_n) * ceil_div(k, block_k),)
+    kernel = Kernel(dequantize_kernel, grid, N=n, K=k, BN=block_n, BK=block_k, READ_TILE=read_tile)
+    return lambda codes, scales, out: kernel(codes, scales, out, first_row // block_n)

@@ -1,0 +1,78 @@
+"""Block transforms: each block of G columns times its own or a shared G x G matrix."""
+
+import triton
+import triton.language as tl
+
+from mxfp4_linear.kernels.mx import split_bf16
+
+
+@triton.constexpr_function
+def _bf16_terms(dtype):
+    return 1 if dtype.is_bf16() else 2 if dtype.is_fp16() else 3
+
+
+@triton.jit
+def _exact_dot(a, b):
+    """a @ b on the matrix cores, with fp32 sums and no rounding of either operand."""
+    if a.dtype == b.dtype and a.dtype != tl.float32:
+        acc = tl.dot(a, b)
+    else:
+        acc = None
+        a_rest = a.to(tl.float32)
+        for i in tl.static_range(_bf16_terms(a.dtype)):
+            if a.dtype == tl.bfloat16:
+                a_term = a
+            else:
+                a_term, a_rest = split_bf16(a_rest)
+            b_rest = b.to(tl.float32)
+            for j in tl.static_range(_bf16_terms(b.dtype)):
+                b_term, b_rest = split_bf16(b_rest)
+                if i + j < 4:  # the last pair is far below fp32's precision
+                    acc = tl.dot(a_term, b_term, acc)
+    return acc
+
+
+@triton.jit
+def transform_blocks(
+    x, matrices_ptr, first_column,
+    K: tl.constexpr, G: tl.constexpr, PER_BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr = False,
+):  # fmt: skip
+    """The fp32 transform of a tile [rows, columns] that starts at `first_column` of K.
+
+    The matrix cores need G >= 16, and 16 rows or more. Columns past K must be zero, and stay so.
+    """
+    ROWS: tl.constexpr = x.shape[0]
+    BLOCKS: tl.constexpr = x.shape[1] // G
+    inputs, outputs = tl.arange(0, G)[:, None], tl.arange(0, G)[None, :]
+    offsets = inputs * G + outputs if TRANSPOSED else outputs * G + inputs
+    if PER_BLOCK:
+        blocks = tl.minimum(first_column // G + tl.arange(0, BLOCKS), K // G - 1)
+        matrices = tl.load(matrices_ptr + blocks[:, None, None] * (G * G) + offsets[None, :, :])
+    else:
+        matrices = tl.load(matrices_ptr + offsets)
+
+    if G < 16:
+        terms = x.to(tl.float32).reshape(ROWS, BLOCKS, G, 1) * matrices.to(tl.float32)
+        y = tl.sum(terms, axis=2)
+    elif PER_BLOCK and BLOCKS > 1:
+        y = _exact_dot(x.reshape(ROWS, BLOCKS, G).permute(1, 0, 2), matrices).permute(1, 0, 2)
+    else:
+        y = _exact_dot(x.reshape(ROWS * BLOCKS, G), matrices.reshape(G, G))
+    return y.reshape(x.shape)
+
+
+@triton.jit(do_not_specialize=["M"])
+def transform_kernel(
+    x_ptr, matrices_ptr, y_ptr, M,
+    K: tl.constexpr, G: tl.constexpr, PER_BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr,
+    BM: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """y [M, K] = the transform of x [M, K]. A program owns a [BM, BK] tile."""
+    TILES_K: tl.constexpr = (K + BK - 1) // BK
+    first_row = (tl.program_id(0) // TILES_K).to(tl.int64) * BM
+    first_column = tl.program_id(0) % TILES_K * BK
+    rows, columns = tl.arange(0, BM)[:, None], first_column + tl.arange(0, BK)[None, :]
+    inside = (first_row + rows < M) & (columns < K)
+    x = tl.load(x_ptr + first_row * K + (rows * K + columns), inside, 0.0)
+    y = transform_blocks(x, matrices_ptr, first_column, K, G, PER_BLOCK, TRANSPOSED)
+    tl.store(y_ptr + first_row * K + (rows * K + columns), y, inside)

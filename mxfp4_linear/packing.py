@@ -1,0 +1,59 @@
+"""Putting a plain MXFP4 weight into its device's layout, and taking it out again."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mxfp4_linear import backends
+from mxfp4_linear.notices import info_once, warn_once
+from mxfp4_linear.planning import devices
+from mxfp4_linear.planning.problem import require_weight_shape
+from weight_tools.codec import MXFP4Tensor
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """All that the op must know of a packed weight besides its tensors."""
+
+    n: int
+    k: int
+    family: str  # whose layout the tensors are in
+    activations: str  # never "auto"
+    batch_invariant: bool
+
+
+def pack(
+    q: MXFP4Tensor, activations: str = "auto", batch_invariant: bool = False
+) -> tuple[Tensor, Tensor, LayerSpec]:
+    """New tensors (codes, scales) that hold `q` in the layout of the device it is on."""
+    if len(q.shape) != 2:
+        raise ValueError(f"a linear layer's weight is [N, K], not {list(q.shape)}")
+    n, k = q.shape
+    require_weight_shape(n, k)
+    device = q.codes.device
+    family = backends.detect(device)
+    resolved = devices.resolve_activations(activations, family)
+    if activations == "auto" and device.type != "meta":
+        info_once(f"activations='auto' is {resolved!r} on {family.name}")
+    if refusal := backends.backend_of(family).refusal(q):
+        warn_once(f"a weight of N={n}, K={k} takes the slower portable kernel: {refusal}")
+        family = devices.PORTABLE
+    backend = backends.backend_of(family)
+    backend.unavailable(device)  # so that its checks run now, and not inside a graph capture
+    return *backend.layout.shuffle(q), LayerSpec(n, k, family.name, resolved, batch_invariant)
+
+
+def unpack(codes: Tensor, scales: Tensor, spec: LayerSpec) -> MXFP4Tensor:
+    """The plain MXFP4 weight, on the same device."""
+    return _backend(spec).layout.unshuffle(codes, scales, spec.n, spec.k)
+
+
+def dequantize(codes: Tensor, scales: Tensor, spec: LayerSpec) -> Tensor:
+    """The fp32 [n, k] weight."""
+    with torch.cuda.device_of(codes):
+        return _backend(spec).dequantize(codes, scales, spec.n, spec.k)
+
+
+def _backend(spec: LayerSpec) -> backends.Backend:
+    return backends.backend_of(devices.family_named(spec.family))

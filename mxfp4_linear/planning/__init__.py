@@ -1,0 +1,93 @@
+"""(M, N, K, device) -> Plan: the tables first, then the device's cost model. Needs no GPU."""
+
+import functools
+import importlib
+from dataclasses import replace
+
+from mxfp4_linear.notices import warn_once
+from mxfp4_linear.planning import tables
+from mxfp4_linear.planning.devices import Family, family_named, resolve_activations
+from mxfp4_linear.planning.problem import Plan, Planner, Problem
+
+__all__ = ["Plan", "Problem", "bucket", "choose", "distinct_plans", "plan", "ranked"]
+
+# The cost model plans for the top of M's bucket, so that a shape has few kernels to compile.
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+
+
+def plan(
+    m: int,
+    n: int,
+    k: int,
+    device: str = "mi355x",
+    activations: str = "auto",
+    *,
+    dtype: str = "bfloat16",
+    bias: bool = False,
+    transform_block: int = 0,
+    batch_invariant: bool = False,
+    unavailable: tuple[str, ...] = (),
+) -> Plan:
+    """The plan that a layer of [n, k] weights follows for `m` tokens on `device`.
+
+    `unavailable` names paths to do without, such as "aiter_asm" where aiter is not installed.
+    """
+    family = family_named(device)
+    dtype = str(dtype).removeprefix("torch.")
+    problem = Problem(
+        m, n, k, resolve_activations(activations, family), dtype, dtype if bias else None,
+        transform_block, batch_invariant, frozenset(unavailable),
+    )  # fmt: skip
+    return choose(problem, family)
+
+
+def choose(problem: Problem, family: Family) -> Plan:
+    """The one place where a path is chosen."""
+    problem = replace(problem, m=max(problem.m, 1))
+    for entry in tables.in_force().entries(family, problem.n, problem.k):
+        if entry.m[0] <= problem.m <= entry.m[1] and problem.activations in entry.activations:
+            if planner(family).allows(problem, entry.plan):
+                return entry.planned()
+            if not planner(family).allows(_plainest(problem), entry.plan):
+                warn_once(
+                    f"ignoring the tuned entry for N={entry.n}, K={entry.k}, M={entry.m}: "
+                    f"{family.name} cannot run {entry.plan}"
+                )
+    return _cheapest(replace(problem, m=bucket(problem.m)), family)
+
+
+def ranked(problem: Problem, family: Family) -> list[Plan]:
+    """Every plan that the cost model considers, cheapest first."""
+    model = planner(family)
+    allowed = [p for p in dict.fromkeys(model.candidates(problem)) if model.allows(problem, p)]
+    if not allowed:
+        raise ValueError(f"{family.name} has no path left for {problem}")
+    return sorted(allowed, key=lambda candidate: model.cost(problem, candidate))
+
+
+def distinct_plans(problem: Problem, family: Family) -> dict[Plan, int]:
+    """Each plan that 1 to `problem.m` tokens can get, with the least M that gets it."""
+    entries = tables.in_force().entries(family, problem.n, problem.k)
+    starts = {1, *(top + 1 for top in BUCKETS)}
+    starts |= {m for entry in entries for m in (entry.m[0], entry.m[1] + 1)}
+    plans: dict[Plan, int] = {}
+    for m in sorted(start for start in starts if start <= problem.m):
+        plans.setdefault(choose(replace(problem, m=m), family), m)
+    return plans
+
+
+def bucket(m: int) -> int:
+    return next((top for top in BUCKETS if m <= top), BUCKETS[-1])
+
+
+def planner(family: Family) -> Planner:
+    return importlib.import_module(f"{__name__}.{family.module}")
+
+
+@functools.lru_cache(maxsize=16384)
+def _cheapest(problem: Problem, family: Family) -> Plan:
+    return ranked(problem, family)[0]
+
+
+def _plainest(problem: Problem) -> Problem:
+    return Problem(problem.m, problem.n, problem.k, problem.activations)

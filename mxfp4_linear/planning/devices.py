@@ -1,0 +1,47 @@
+"""The device families, by the names that people and drivers give them."""
+
+from dataclasses import dataclass
+
+from mxfp4_linear.planning.problem import ACTIVATIONS
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # also the name of its table in configs/
+    products: tuple[str, ...]
+    module: str  # of its planner in planning/, and of its backend in backends/
+    default_activations: str = "bf16"
+
+
+PORTABLE = Family("portable", ("a100", "l4", "l40s", "b200", "mi250x"), "portable")
+FAMILIES = (
+    Family("gfx950", ("mi355x", "mi350x"), "gfx950", default_activations="mxfp4"),
+    Family("gfx942", ("mi300x", "mi325x"), "gfx942"),
+    Family("sm90", ("h100", "h200"), "hopper"),
+    Family("cpu", (), "cpu"),
+    PORTABLE,
+)
+BY_NAME = {name: family for family in FAMILIES for name in (family.name, *family.products)}
+
+
+def family_named(device: str) -> Family:
+    """The family of a product or architecture, in any letter case."""
+    family = BY_NAME.get(architecture_of(str(device)))
+    if family is None:
+        raise ValueError(f"unknown device {device!r}: choose from {', '.join(BY_NAME)}")
+    return family
+
+
+def architecture_of(name: str) -> str:
+    """ROCm appends feature flags, as in "gfx950:sramecc+:xnack-"."""
+    return name.partition(":")[0].strip().lower()
+
+
+def resolve_activations(activations: str, family: Family) -> str:
+    if activations == "auto":
+        return family.default_activations
+    if activations not in ACTIVATIONS:
+        raise ValueError(
+            f"unknown activations {activations!r}: choose from auto, {', '.join(ACTIVATIONS)}"
+        )
+    return activations

@@ -1,0 +1,77 @@
+"""What a planner is asked, and what it answers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+ACTIVATIONS = ("mxfp4", "mxfp8", "bf16")
+DTYPES = ("bfloat16", "float16", "float32")
+
+# Within these limits a packed weight stays under 2 GiB, so kernels can use 32-bit offsets.
+MAX_FEATURES = 2**20
+MAX_WEIGHTS = 4 * 10**9
+
+Evidence = Literal["timed", "published", "modelled"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """x [m, k] times the transpose of a weight [n, k]. Sizes are in elements, before padding."""
+
+    m: int
+    n: int
+    k: int
+    activations: str = "bf16"
+    dtype: str = "bfloat16"  # of x and of the result
+    bias_dtype: str | None = None
+    transform_block: int = 0  # 0 without a transform
+    batch_invariant: bool = False
+    unavailable: frozenset[str] = frozenset()  # paths or features that this machine cannot run
+
+    def __post_init__(self) -> None:
+        if self.m < 0:
+            raise ValueError(f"M cannot be negative, got {self.m}")
+        require_weight_shape(self.n, self.k)
+        if self.dtype not in DTYPES:
+            raise ValueError(f"the input must be one of {', '.join(DTYPES)}, not {self.dtype}")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A path and its tile. Plans that run the same kernels are equal, whatever their source."""
+
+    path: str
+    block_m: int = 0
+    block_n: int = 0
+    block_k: int = 0
+    split_k: int = 1  # programs that share K; a second kernel sums their fp32 partials
+    warps: int = 0
+    stages: int = 0
+    fused: bool = False  # activations are quantized inside the GEMM, not by a kernel before it
+    source: Literal["table", "model"] = field(default="model", compare=False)
+    evidence: Evidence = field(default="modelled", compare=False)
+
+
+class Planner(Protocol):
+    """One device family's knowledge. None of it needs the device."""
+
+    def candidates(self, problem: Problem, /) -> Iterable[Plan]:
+        """Plans worth considering. Those that `allows` rejects are dropped by the caller."""
+
+    def allows(self, problem: Problem, plan: Plan, /) -> bool:
+        """Whether `plan`, which may come from a user's table, solves `problem` correctly."""
+
+    def cost(self, problem: Problem, plan: Plan, /) -> float:
+        """Modelled microseconds."""
+
+
+def require_weight_shape(n: int, k: int) -> None:
+    if not (1 <= n <= MAX_FEATURES and 1 <= k <= MAX_FEATURES and n * k <= MAX_WEIGHTS):
+        raise ValueError(
+            f"a weight of N={n}, K={k} is out of range: each must be from 1 to {MAX_FEATURES:,}, "
+            f"and N x K at most {MAX_WEIGHTS:,}"
+        )
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)

@@ -1,0 +1,131 @@
+"""Tuned tables: JSON files that give the plan for a weight shape and a range of M."""
+
+import functools
+import os
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
+
+from mxfp4_linear.planning.devices import Family, family_named
+from mxfp4_linear.planning.problem import Evidence, Plan
+
+TABLE_VARIABLE = "MXFP4_LINEAR_TABLE"
+FORMAT_VERSION = 1
+MAX_TABLE_BYTES = 16 << 20
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the tables inside the package; a checkout has them beside it.
+SHIPPED = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    n: PositiveInt
+    k: PositiveInt
+    m: tuple[PositiveInt, PositiveInt]  # first and last
+    activations: tuple[Literal["mxfp4", "mxfp8", "bf16"], ...]
+    plan: Plan
+    evidence: Evidence
+    microseconds: float | None = None  # at the last M
+
+    @field_validator("m")
+    @classmethod
+    def _rises(cls, m: tuple[int, int]) -> tuple[int, int]:
+        if m[0] > m[1]:
+            raise ValueError("the first M is above the last")
+        return m
+
+    def planned(self) -> Plan:
+        return replace(self.plan, source="table", evidence=self.evidence)
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format_version: int
+    device: str
+    note: str = ""
+    entries: list[Entry]
+
+    @field_validator("format_version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"this release reads version {FORMAT_VERSION}, not {version}")
+        return version
+
+    @field_validator("device")
+    @classmethod
+    def _names_a_family(cls, device: str) -> str:
+        return family_named(device).name
+
+    @functools.cached_property
+    def by_shape(self) -> dict[tuple[int, int], list[Entry]]:
+        grouped = defaultdict(list)
+        for entry in self.entries:
+            grouped[entry.n, entry.k].append(entry)
+        return dict(grouped)
+
+    def to_json(self) -> str:
+        """One entry a line, so that changes to a table read well in a diff."""
+        head = self.model_dump_json(exclude={"entries"})[:-1]
+        entries = sorted(self.entries, key=lambda e: (e.k, e.n, e.activations, e.m))
+        lines = ",\n".join(entry.model_dump_json(exclude_defaults=True) for entry in entries)
+        return f'{head},"entries":[\n{lines}\n]}}\n'
+
+
+def read_table(path: str | os.PathLike[str]) -> Table:
+    with open(path, "rb") as file:
+        data = file.read(MAX_TABLE_BYTES + 1)
+    if len(data) > MAX_TABLE_BYTES:
+        raise ValueError(f"{path} is over the {MAX_TABLE_BYTES >> 20} MiB limit for a tuned table")
+    try:
+        return Table.model_validate_json(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: save the tuned table as UTF-8") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the file"
+        raise ValueError(
+            f"{path} is not a valid tuned table ({where}: {first['msg']}): "
+            "repair it, or make a new one with `mxfp4 tune`"
+        ) from error
+
+
+class TableSet:
+    """The tables in force: a user's own, if any, ahead of the shipped ones."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, shipped: bool = True) -> None:
+        self.path, self.shipped = path, shipped
+        self.own = None if path is None else read_table(path)
+
+    def entries(self, family: Family, n: int, k: int) -> list[Entry]:
+        tables = [self.own, _shipped_table(family.name) if self.shipped else None]
+        ours = [table for table in tables if table and table.device == family.name]
+        return [entry for table in ours for entry in table.by_shape.get((n, k), ())]
+
+
+_selected: TableSet | None = None
+
+
+def select(tables: TableSet | None) -> None:
+    """Put `tables` in force. None returns to the environment's table and the shipped ones."""
+    global _selected
+    _selected = tables
+
+
+def in_force() -> TableSet:
+    return _selected or _from_environment(os.environ.get(TABLE_VARIABLE) or None)
+
+
+_from_environment = functools.cache(TableSet)
+
+
+@functools.cache
+def _shipped_table(device: str) -> Table | None:
+    path = SHIPPED / f"{device}.json"
+    return read_table(path) if path.exists() else None

@@ -1,0 +1,82 @@
+"""Hopper: tiles of 16 rows by 64 columns, in the order of the tensor cores' register operand.
+
+codes: int32 [N / 16, K / 64, 32 lanes, 4 fragments]. A word is one thread's share of a 16 x 16
+fragment, so one 16-byte load gives it its share of the tile. The word's bits sit where a shift and
+a mask turn them into bf16 numbers, an idea from OpenAI's triton_kernels.
+
+scales: int32 [N / 16 * K / 64 * 8 + 1]. A word holds bf16 exponents for two rows by two blocks.
+Masked codes read as 2^-126 times their value, so the exponents carry 2^126. That would overflow
+above scale byte 128: the last word is the excess taken off all of them, which the output gets back.
+"""
+
+import torch
+from torch import Tensor
+
+from weight_tools.codec import BLOCK, NAN_SCALE, MXFP4Tensor
+from weight_tools.layouts import plain
+
+TILE_ROWS, TILE_COLUMNS = 16, 64
+_CARRIED_EXPONENT = 126
+_LARGEST_DIRECT_SCALE = 128
+
+# A fragment is four registers of two bf16. These are the word's bits for (mantissa, exponent low,
+# exponent high, sign) of each register's low half; the high half sits 16 bits on, modulo 32.
+_BIT_PLACES = ((0, 1, 2, 9), (4, 5, 6, 13), (10, 11, 12, 19), (14, 7, 8, 15))
+_CODE_BITS = [(place + half) % 32 for places in _BIT_PLACES for half in (0, 16) for place in places]
+_SCALE_BITS = [(bit + 7) % 32 for bit in range(32)]  # byte 0 lands on a bf16's exponent
+
+
+def shuffle(q: MXFP4Tensor) -> tuple[Tensor, Tensor]:
+    codes, scales = plain.pad(q, TILE_ROWS, TILE_COLUMNS)
+    strips, steps = _tile_counts(*q.shape)
+    # (strip, row half, group, step, fragment, column half, thread): lane = 4 * group + thread.
+    codes = codes.view(strips, 2, 8, steps, 4, 2, 4).permute(0, 3, 2, 6, 4, 5, 1)
+    excess = _excess(scales)
+    exponents = scales + _CARRIED_EXPONENT - excess  # bytes wrap around, which loses nothing
+    # (strip, row half, group, step, block)
+    exponents = exponents.view(strips, 2, 8, steps, 2).permute(0, 3, 2, 1, 4)
+    return (
+        _move_bits(codes.reshape(-1, 4), _CODE_BITS).view(strips, steps, 32, 4),
+        torch.cat((_move_bits(exponents.reshape(-1, 4), _SCALE_BITS), excess.int()[None])),
+    )
+
+
+def unshuffle(codes: Tensor, scales: Tensor, n: int, k: int) -> MXFP4Tensor:
+    strips, steps = _tile_counts(n, k)
+    codes = _restore_bits(codes, _CODE_BITS).view(strips, steps, 8, 4, 4, 2, 2)
+    codes = codes.permute(0, 6, 2, 1, 4, 5, 3).reshape(strips * TILE_ROWS, -1)
+    exponents = _restore_bits(scales[:-1], _SCALE_BITS).view(strips, steps, 8, 2, 2)
+    exponents = exponents.permute(0, 3, 2, 1, 4).reshape(strips * TILE_ROWS, -1)
+    return plain.unshuffle(codes, exponents + scales[-1].byte() - _CARRIED_EXPONENT, n, k)
+
+
+def decodes_exactly(q: MXFP4Tensor) -> bool:
+    """False if taking off the excess pushes a block that is not all zeros below bf16's range."""
+    excess = _excess(q.scales)
+    if not excess:
+        return True
+    is_nonzero = (q.codes & 0x77).unflatten(-1, (-1, BLOCK // 2)).amax(-1) > 0
+    return not ((q.scales == NAN_SCALE) | (is_nonzero & (q.scales < excess))).any()
+
+
+def _excess(scales: Tensor) -> Tensor:
+    return scales.max().clamp(min=_LARGEST_DIRECT_SCALE) - _LARGEST_DIRECT_SCALE
+
+
+def _tile_counts(n: int, k: int) -> tuple[int, int]:
+    return -(-n // TILE_ROWS), -(-k // TILE_COLUMNS)
+
+
+def _move_bits(quads: Tensor, places: list[int]) -> Tensor:
+    """int32 words in which bit i of each row of four bytes has gone to bit `places[i]`."""
+    bits = torch.arange(256, device="cpu")[:, None] >> torch.arange(8, device="cpu") & 1
+    by_byte = (bits << torch.tensor(places, device="cpu").view(4, 1, 8)).sum(-1)
+    words = quads.new_zeros(len(quads), dtype=torch.int32)
+    for table, column in zip(by_byte.int().to(quads.device), quads.unbind(1), strict=True):
+        words |= table.index_select(0, column.int())
+    return words
+
+
+def _restore_bits(words: Tensor, places: list[int]) -> Tensor:
+    quads = words.flatten().view(torch.uint8).view(-1, 4)
+    return _move_bits(quads, [places.index(bit) for bit in range(32)]).view(torch.uint8)
