@@ -39,7 +39,7 @@ class TorchImpl(CPUAttentionBackendImpl):
     def do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping):
         real = (slot_mapping >= 0).nonzero().squeeze(1)  # padding has slot -1
         slots = slot_mapping[real]
-        for cache, new in zip(_split(kv_cache), (key, value)):
+        for cache, new in zip(_split(kv_cache), (key, value), strict=True):
             size = cache.shape[1]
             cache[slots // size, slots % size] = new[real]
 

@@ -1,0 +1,1 @@
+"""Thin adapters to the frameworks that run models."""
