@@ -152,7 +152,7 @@ def write_config(layers: Mapping[str, LayerScheme], kept: Sequence[str]) -> dict
     """The config for the MXFP4 `layers`, beside which the layers in `kept` are unquantized."""
     per_block = any(s.transform and s.transform.kind == "per_block" for s in layers.values())
     stored_as = PER_BLOCK_FORMAT if per_block else PLAIN_FORMAT
-    ignore = _spell(["lm_head", *kept])
+    ignore = _spell(kept)
 
     def targets(names: list[str]) -> list[str]:
         return ["Linear"] if len(names) == len(layers) else _spell(names)

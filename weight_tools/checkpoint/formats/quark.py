@@ -136,7 +136,7 @@ def write_config(layers: Mapping[str, LayerScheme], kept: Sequence[str]) -> dict
         "kv_cache_quant_config": {},
         "softmax_quant_spec": None,
         "algo_config": None,
-        "exclude": list(dict.fromkeys(["lm_head", *kept])),
+        "exclude": list(kept),
         "export": {
             "weight_format": "real_quantized",
             "pack_method": "reorder",

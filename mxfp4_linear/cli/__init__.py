@@ -1,0 +1,35 @@
+"""The `mxfp4` command: arguments and printing only.
+
+Each command is a module with a function `command`, which imports its tool when it runs, so
+that `--help` never waits for torch.
+"""
+
+import importlib
+import sys
+
+import typer
+
+from mxfp4_linear.cli import console
+
+COMMANDS = ("generate", "convert", "eval")
+
+app = typer.Typer(
+    help="Run, convert and measure language models in MXFP4.",
+    epilog='Example: mxfp4 generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Hello"',
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _name in COMMANDS:
+    app.command(_name)(importlib.import_module(f"{__name__}.{_name}").command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with console.showing_notices():
+            app(arguments, prog_name="mxfp4")
+    except (ValueError, OSError) as error:
+        console.say(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,101 @@
+"""Printing. Results go to stdout and everything else to stderr; all of it is text, never markup."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from mxfp4_linear.notices import logger
+
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def show(text: str = "", end: str = "\n") -> None:
+    print(printable(text), end=end, flush=True)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def show_json(data: Any) -> None:
+    print(json.dumps(data))
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns that are never wrapped or cut, so that the output can be searched."""
+    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        show("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def size(count: int) -> str:
+    scale, unit = next(
+        step
+        for step in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
+        if count >= step[0] or step[0] == 1e3
+    )
+    return f"{count / scale:.1f} {unit}"
+
+
+def by_pattern(names: Iterable[str]) -> dict[str, list[str]]:
+    """Layer names, grouped where they differ only in their numbers."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)
+    return {pattern if len(same) > 1 else same[0]: same for pattern, same in groups.items()}
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A function of (stage, done, total) that draws one bar for each stage."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    bars: dict[str, Progress] = {}
+
+    def report(stage: str, done: int, total: int) -> None:
+        if stage not in bars:
+            bars[stage] = Progress(console=Console(stderr=True), redirect_stdout=False)
+            bars[stage].add_task(stage)
+            bars[stage].start()
+        bar = bars[stage]
+        bar.update(bar.task_ids[0], completed=done, total=total)
+        if done >= total:
+            bars.pop(stage).stop()
+
+    try:
+        yield report
+    finally:
+        for bar in bars.values():
+            bar.stop()
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning" if record.levelno >= logging.WARNING else "note"
+        say(f"{prefix}: {record.getMessage()}")
+
+
+@contextmanager
+def showing_notices() -> Iterator[None]:
+    # transformers reports at length on tensors that we leave out or refuse ourselves.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    handler, level = _Notices(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -1,0 +1,61 @@
+import dataclasses
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from mxfp4_linear.cli import console, options
+
+
+def command(
+    model: options.Model,
+    text: Annotated[Path, Option(help="UTF-8 text to score.", metavar="FILE")],
+    reference: Annotated[
+        str | None,
+        Option(help="The source model; by default MODEL, if it is not MXFP4.", metavar="MODEL"),
+    ] = None,
+    activations: options.Activations = "auto",
+    rule: options.Rule = "even",
+    windows: options.Windows = 16,
+    window_size: options.WindowSize = None,
+    device: options.TorchDevice = "auto",
+    plot: Annotated[Path | None, Option(help="Draw the error by layer.", metavar="IMAGE")] = None,
+    json: options.Json = False,
+) -> None:
+    """Measure perplexity, KL divergence and top-1 agreement against the source model.
+
+    \b
+    Example:
+      mxfp4 eval smol-mxfp4 --reference HuggingFaceTB/SmolLM2-135M-Instruct --text prose.txt
+    """
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install 'mxfp4-linear[plot]'")
+    from mxfp4_linear.tools.eval import evaluate, plot_errors
+
+    with console.progress() as progress:
+        result = evaluate(
+            model, text, reference=reference, activations=activations, rule=rule,
+            windows=windows, window_size=window_size, device=device, progress=progress,
+        )  # fmt: skip
+    if json:
+        console.show_json(dataclasses.asdict(result))
+    else:
+        figures = (
+            ("perplexity", result.perplexity, result.perplexity_se),
+            ("reference perplexity", result.reference_perplexity, result.reference_perplexity_se),
+            ("KL divergence (nats)", result.kl, result.kl_se),
+            ("top-1 agreement", result.top1_agreement, result.top1_agreement_se),
+        )
+        console.show_table(
+            ("measure", "value", "standard error"),
+            [(name, *("-" if x is None else f"{x:.3f}" for x in pair)) for name, *pair in figures],
+        )
+        modes = " and ".join(result.activations)
+        console.show(
+            f"{result.windows} windows of {result.window_size} tokens, {modes} activations"
+        )
+    if result.kl is None:
+        console.say("note: the model is already MXFP4; name its source with --reference to compare")
+    if plot:
+        plot_errors(result, plot)

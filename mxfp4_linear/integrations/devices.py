@@ -1,0 +1,21 @@
+"""The torch device that a user names."""
+
+import torch
+
+from mxfp4_linear import backends
+
+
+def usable_device(device: torch.device | str) -> torch.device:
+    """The torch device that a user named; "auto" is the GPU if there is one."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        found = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"unknown device {device!r}: use auto, cpu, cuda or cuda:N") from None
+    if found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"no device {str(found)!r}: torch sees {torch.cuda.device_count()} GPUs; use cpu"
+        )
+    backends.detect(found)
+    return found

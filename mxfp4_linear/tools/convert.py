@@ -1,0 +1,45 @@
+"""`mxfp4 convert` as a function."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from mxfp4_linear.integrations.devices import usable_device
+from weight_tools import convert as conversion
+from weight_tools.calibration import TextCalibrator
+from weight_tools.checkpoint.files import Location
+from weight_tools.checkpoint.reader import Checkpoint
+from weight_tools.progress import Progress, silent
+
+
+def convert(
+    source: Location,
+    dest: Location,
+    *,
+    calibration: Location | None = None,
+    windows: int = 64,
+    window_size: int | None = None,
+    device: torch.device | str = "auto",
+    dry_run: bool = False,
+    progress: Progress = silent,
+    **recipe: Any,
+) -> conversion.Report:
+    """Write `source` to the folder `dest` in MXFP4. `recipe` takes the fields of `Recipe`.
+
+    With a `calibration` text file, weights are fitted to its first `windows` windows.
+    """
+    options, target = conversion.Recipe(**recipe), usable_device(device)
+    calibrator = None
+    if calibration is not None:
+        # Plain conversion builds no model, and is spared seconds of importing transformers.
+        from mxfp4_linear.integrations.transformers.layered import LayeredModel
+        from mxfp4_linear.integrations.transformers.text import read_windows
+
+        checkpoint = Checkpoint.open(source, weights=False)
+        tokens = read_windows(calibration, checkpoint, windows, window_size)
+        calibrator = TextCalibrator(tokens, partial(LayeredModel, device=target), progress)
+    return conversion.convert(
+        source, dest, options,
+        calibrator=calibrator, device=target, dry_run=dry_run, progress=progress,
+    )  # fmt: skip

@@ -1,0 +1,142 @@
+"""How far a quantized model's predictions are from its source's."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mxfp4_linear.integrations.devices import usable_device
+from mxfp4_linear.integrations.transformers.loading import assemble, load_model
+from mxfp4_linear.integrations.transformers.text import read_windows
+from mxfp4_linear.linear import MXFP4Linear
+from weight_tools.checkpoint.files import Location
+from weight_tools.checkpoint.reader import Checkpoint
+from weight_tools.progress import Progress, silent
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Each `_se` is a standard error over windows, None for a single window.
+
+    Without a reference, all that compares is None.
+    """
+
+    perplexity: float
+    perplexity_se: float | None
+    reference_perplexity: float | None
+    reference_perplexity_se: float | None
+    kl: float | None  # mean KL(reference || model) in nats
+    kl_se: float | None
+    top1_agreement: float | None
+    top1_agreement_se: float | None
+    error_by_layer: list[float]  # relative, of the hidden state after each decoder layer
+    windows: int
+    window_size: int
+    activations: list[str]
+
+
+def evaluate(
+    model: Location,
+    text: Location,
+    *,
+    reference: Location | None = None,
+    activations: str = "auto",
+    rule: str = "even",
+    windows: int = 16,
+    window_size: int | None = None,
+    device: torch.device | str = "auto",
+    progress: Progress = silent,
+) -> Evaluation:
+    """Score `model`, through `MXFP4Linear`, on the first windows of the file `text`.
+
+    A `model` that is not MXFP4 is quantized as it loads, and is its own default `reference`.
+    """
+    target = usable_device(device)
+    checkpoint = Checkpoint.open(model)
+    tokens = read_windows(text, checkpoint, windows, window_size).to(target)
+    source = None if reference is None else Checkpoint.open(reference)
+    if not checkpoint.scheme.has_mxfp4:
+        source = source or checkpoint
+        activations = "mxfp4" if activations == "auto" else activations
+    if source and source.setting("vocab_size") != checkpoint.setting("vocab_size"):
+        raise ValueError("the model and the reference have different vocabularies: name its source")
+    # On a GPU, only 16-bit inputs take the kernels that serve.
+    dtype = torch.float32 if target.type == "cpu" else torch.bfloat16
+    quantized: Any = load_model(
+        model, target, activations, dtype=dtype, rule=rule, progress=progress
+    )
+    if not quantized.can_generate() or quantized.config.is_encoder_decoder:
+        raise ValueError(f"{type(quantized).__name__} is not a causal language model")
+    exact = source and assemble(source, {}, target, dtype)
+    scores, errors = [], []
+    for done, window in enumerate(tokens, 1):
+        score, error = _score(quantized, exact, window)
+        scores.append(score)
+        errors.append(error)
+        progress("Evaluating", done, len(tokens))
+    means = {key: _mean([score[key] for score in scores]) for key in scores[0]}
+    absent = None, None
+    return Evaluation(
+        *_perplexity(*means["loss"]),
+        *(_perplexity(*means["reference_loss"]) if exact else absent),
+        *means.get("kl", absent),
+        *means.get("agreement", absent),
+        error_by_layer=torch.tensor(errors).mean(0).tolist(),
+        windows=tokens.shape[0],
+        window_size=tokens.shape[1],
+        activations=sorted(
+            {m.activations for m in quantized.modules() if isinstance(m, MXFP4Linear)}
+        ),
+    )
+
+
+def plot_errors(evaluation: Evaluation, path: Path) -> None:
+    """Draw `error_by_layer` into an image file. It needs the `plot` extra."""
+    from matplotlib.figure import Figure
+
+    if not evaluation.error_by_layer:
+        raise ValueError("the plot needs the source model to compare with: add --reference")
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
+    axes = figure.subplots()
+    axes.bar(range(len(evaluation.error_by_layer)), evaluation.error_by_layer)
+    axes.set(xlabel="decoder layer", ylabel="relative error of its output")
+    axes.set_title(f"KL {evaluation.kl:.3f} with {', '.join(evaluation.activations)} activations")
+    figure.savefig(path, dpi=150)
+
+
+@torch.no_grad()
+def _score(
+    model: nn.Module, reference: nn.Module | None, window: Tensor
+) -> tuple[dict[str, float], list[float]]:
+    got, states = _predict(model, window)
+    score = {"loss": nn.functional.nll_loss(got, window[1:]).item()}
+    if reference is None:
+        return score, []
+    want, exact_states = _predict(reference, window)
+    score["reference_loss"] = nn.functional.nll_loss(want, window[1:]).item()
+    score["agreement"] = (got.argmax(-1) == want.argmax(-1)).float().mean().item()
+    score["kl"] = got.neg_().add_(want).mul_(want.exp_()).sum(-1).mean().item()
+    if [state.shape for state in states] != [state.shape for state in exact_states]:
+        return score, []
+    return score, [
+        ((state - exact).float().norm(dim=-1) / exact.float().norm(dim=-1)).nanmean().item()
+        for state, exact in zip(states, exact_states, strict=True)
+    ]
+
+
+def _predict(model: nn.Module, window: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    output = model(input_ids=window[None], use_cache=False, output_hidden_states=True)
+    return output.logits[0, :-1].float().log_softmax(-1), output.hidden_states[1:]
+
+
+def _mean(values: list[float]) -> tuple[float, float | None]:
+    samples = torch.tensor(values, dtype=torch.float64)
+    error = samples.std().item() / math.sqrt(len(values)) if len(values) > 1 else None
+    return samples.mean().item(), error
+
+
+def _perplexity(loss: float, error: float | None) -> tuple[float, float | None]:
+    return math.exp(loss), None if error is None else math.exp(loss) * error

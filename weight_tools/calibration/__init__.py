@@ -1,0 +1,6 @@
+"""Quantization that is fitted to sample text, one decoder layer at a time."""
+
+from weight_tools.calibration.calibrator import TextCalibrator
+from weight_tools.calibration.sites import DecoderLayer, Model
+
+__all__ = ["DecoderLayer", "Model", "TextCalibrator"]

@@ -1,0 +1,94 @@
+"""The two passes of a calibration: a survey that assigns precisions, then the fit."""
+
+import hashlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from weight_tools.calibration import sensitivity
+from weight_tools.calibration.fitting import Fitted, LayerFit
+from weight_tools.calibration.sites import DecoderLayer, Model, Site, find_sites
+from weight_tools.calibration.store import recall, store
+from weight_tools.checkpoint.matrices import Matrix
+from weight_tools.checkpoint.reader import Checkpoint
+from weight_tools.convert.layers import Calibrated
+from weight_tools.convert.recipe import Recipe
+from weight_tools.progress import Progress, silent
+
+_SURVEY_WINDOWS = 4
+
+
+@dataclass(frozen=True)
+class TextCalibrator:
+    """Calibrates on `tokens` [windows, length]. `build` makes a model for the chosen layers."""
+
+    tokens: Tensor
+    build: Callable[[Checkpoint, Collection[str]], Model]
+    progress: Progress = silent
+
+    def record(self) -> dict[str, Any]:
+        windows, window_size = self.tokens.shape
+        digest = hashlib.sha256(str(self.tokens.tolist()).encode()).hexdigest()
+        return {"windows": windows, "window_size": window_size, "tokens_sha256": digest}
+
+    def run(
+        self, checkpoint: Checkpoint, chosen: Mapping[str, Matrix], recipe: Recipe, work: Path
+    ) -> Calibrated:
+        model = self.build(checkpoint, set(chosen))
+        precisions = self._survey(model, recipe)
+        result = Calibrated()
+
+        def fit(layer: DecoderLayer) -> None:
+            own, path = precisions[layer.index], work / f"calibrated-{layer.index}"
+            by_name = {name: mode for site, mode in own.items() if mode for name in site.names}
+            stored = recall(path, by_name) if path.exists() else {}
+            known = {n: _fitted(*entry, layer.hidden.device) for n, entry in stored.items()}
+            fitted = LayerFit(layer, own, recipe.transform, known).run()
+            if not stored:
+                store(path, fitted)
+            for name, (matrix, error) in recall(path, by_name).items():
+                result.matrices[name], result.errors[name] = matrix, error
+            result.kept += [name for site, mode in own.items() if not mode for name in site.names]
+            self.progress("Calibrating", layer.index + 1, len(model))
+
+        self.progress("Calibrating", 0, len(model))
+        model.sweep(self.tokens.repeat(2, 1), fit)
+        return result
+
+    def _survey(self, model: Model, recipe: Recipe) -> dict[int, dict[Site, str | None]]:
+        """Each layer's sites with their activations; None for those to leave unquantized."""
+        usual = recipe.fresh_activations
+        sites: dict[int, list[Site]] = {}
+        of_inputs: dict[Site, float] = {}
+        of_both: dict[Site, float] = {}
+
+        def measure(layer: DecoderLayer) -> None:
+            sites[layer.index] = find_sites(layer)
+            exact = layer.run()
+            for site in sites[layer.index]:
+                arguments = layer, site, exact, recipe.transform, usual
+                if recipe.mxfp8_share:
+                    of_inputs[site] = sensitivity.harm(*arguments, weights=False)
+                if recipe.unquantized_share:
+                    of_both[site] = sensitivity.harm(*arguments, weights=True)
+            layer.run()  # the next layer is measured on exact inputs too
+            self.progress("Surveying", layer.index + 1, len(model))
+
+        is_mixed = recipe.mxfp8_share or recipe.unquantized_share
+        model.sweep(self.tokens[:_SURVEY_WINDOWS] if is_mixed else self.tokens[:1, :32], measure)
+        total = sum(site.weights for found in sites.values() for site in found)
+        dense = sensitivity.most_sensitive(of_both, recipe.unquantized_share * total)
+        others = {site: harm for site, harm in of_inputs.items() if site not in dense}
+        finer = sensitivity.most_sensitive(others, recipe.mxfp8_share * total)
+        chosen: dict[Site, str | None] = {**dict.fromkeys(finer, "mxfp8"), **dict.fromkeys(dense)}
+        return {i: {site: chosen.get(site, usual) for site in found} for i, found in sites.items()}
+
+
+def _fitted(matrix: Matrix, error: float, device: torch.device) -> Fitted:
+    transform = matrix.read_transform()
+    on_device = None if transform is None else transform.to(device)
+    return Fitted(matrix.read_mxfp4().to(device), on_device, error)

@@ -1,0 +1,123 @@
+"""Quantizes one decoder layer so that it makes up for all the error that came before it.
+
+The layer runs once, on a batch whose first half comes from the unquantized model and whose second
+half, the same text, comes from the model as quantized so far. Each site is fitted at the moment it
+is called: a regression from its quantized inputs to its unquantized outputs, then GPTQ.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from weight_tools.calibration.gptq import gptq
+from weight_tools.calibration.inputs import choose_transform, damped, pieces, prepare
+from weight_tools.calibration.sites import DecoderLayer, Site
+from weight_tools.codec import MXFP4Tensor, dequantize, require_finite
+from weight_tools.transforms import transform_weight
+
+_LEAST_DAMPING = 0.01
+
+
+@dataclass(frozen=True)
+class Fitted:
+    weight: MXFP4Tensor
+    transform: Tensor | None
+    error: float  # of the output, relative, with the error of earlier layers in it
+
+
+class LayerFit:
+    """`activations` has None for sites to leave unquantized. `fitted` may hold earlier results."""
+
+    def __init__(
+        self,
+        layer: DecoderLayer,
+        activations: Mapping[Site, str | None],
+        transform: str,
+        fitted: dict[str, Fitted],
+    ) -> None:
+        self._layer, self._activations = layer, activations
+        self._transform, self._fitted = transform, fitted
+        self._residual = layer.hidden.reshape(2, -1, layer.hidden.shape[-1])
+        self._outputs: dict[str, Tensor] = {}
+
+    def run(self) -> dict[str, Fitted]:
+        calls = {n: partial(self._call, site, n) for site in self._activations for n in site.names}
+        with self._layer.overriding(calls):
+            self._layer.run()
+        return self._fitted
+
+    def _call(self, site: Site, name: str, x: Tensor) -> Tensor:
+        if name not in self._outputs:
+            self._outputs |= self._run_site(site, x.reshape(2, -1, x.shape[-1]))
+        y = self._outputs.pop(name)
+        if site.writes_residual:
+            self._residual = self._residual + y
+        return y.view(*x.shape[:-1], -1)
+
+    def _run_site(self, site: Site, x: Tensor) -> dict[str, Tensor]:
+        """The outputs [2, tokens, N] of the site's linears, for both halves."""
+        activations = self._activations[site]
+        if activations is None:
+            return {name: self._layer.plain(name, x) for name in site.names}
+        linears = [self._layer.linears[name] for name in site.names]
+        outputs = [x.new_empty(2, x.shape[1], linear.out_features) for linear in linears]
+        for name, linear, y in zip(site.names, linears, outputs, strict=True):
+            require_finite(linear.weight, name)
+            torch.mm(x[0], linear.weight.T, out=y[0])
+        if known := self._fitted.get(site.names[0]):
+            transform = known.transform
+        else:
+            require_finite(x, f"the input of {site.names[0]}")
+            transform = choose_transform(self._transform, self._layer.weight(site), x[1])
+        inputs = prepare(x[1], transform, activations)
+        if known:
+            weights = [self._fitted[name].weight for name in site.names]
+        else:
+            weights = self._fit(site, inputs, transform, [y[0] for y in outputs])
+        for name, linear, weight, y in zip(site.names, linears, weights, outputs, strict=True):
+            torch.mm(inputs, dequantize(weight, x.dtype).T, out=y[1])
+            if not known:
+                self._fitted[name] = Fitted(weight, transform, _relative_error(y))
+            if linear.bias is not None:
+                y += linear.bias
+        return dict(zip(site.names, outputs, strict=True))
+
+    def _fit(
+        self, site: Site, inputs: Tensor, transform: Tensor | None, wanted: Sequence[Tensor]
+    ) -> list[MXFP4Tensor]:
+        weight = self._layer.weight(site).float()
+        if transform is not None:
+            weight = transform_weight(weight, transform)
+        moment, pull = weight.new_zeros(weight.shape[1], weight.shape[1]), torch.zeros_like(weight)
+        narrow = weight.to(inputs.dtype)
+        parts = (tensor.split(2048) for tensor in (inputs, *self._residual, *wanted))
+        for x, clean, drifted, *targets in zip(*parts, strict=True):
+            target = torch.cat(targets, dim=1)
+            miss = target - x @ narrow.T
+            if site.writes_residual:
+                # Aim at the residual stream itself, as the next norm will see it.
+                size = (clean + target).norm(dim=1, keepdim=True).clamp_(min=1e-6)
+                miss, x = (miss + (clean - drifted)) / size, x / size
+            pull += miss.T @ x
+            x = x.float()
+            moment.addmm_(x.T, x)
+        # With few tokens for its width the regression would fit noise, so it is held back more.
+        moment = damped(moment, max(_LEAST_DAMPING, 0.2 * len(moment) / len(inputs)))
+        weight += torch.cholesky_solve(pull.T, torch.linalg.cholesky(moment)).T
+        q = gptq(weight, moment)
+        heights = [target.shape[1] for target in wanted]
+        return [
+            MXFP4Tensor(codes, scales, torch.Size((len(codes), weight.shape[1])))
+            for codes, scales in zip(q.codes.split(heights), q.scales.split(heights), strict=True)
+        ]
+
+
+def _relative_error(y: Tensor) -> float:
+    lost = total = 0.0
+    for exact, rounded in zip(pieces(y[0]), pieces(y[1]), strict=True):
+        lost += (exact - rounded).float().norm().item() ** 2
+        total += exact.float().norm().item() ** 2
+    return (lost / total) ** 0.5 if total else 0.0

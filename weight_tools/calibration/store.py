@@ -1,0 +1,46 @@
+"""One decoder layer's results on disk, so that memory stays flat and a conversion can resume."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+
+from weight_tools.calibration.fitting import Fitted
+from weight_tools.checkpoint.matrices import Matrix
+from weight_tools.checkpoint.scheme import InputTransform, LayerScheme
+from weight_tools.checkpoint.shards import sync
+from weight_tools.checkpoint.tensors import read_header
+from weight_tools.codec import BLOCK
+
+
+def store(path: Path, fitted: Mapping[str, Fitted]) -> None:
+    tensors = {}
+    for name, result in fitted.items():
+        tensors[f"{name}.codes"], tensors[f"{name}.scales"] = (
+            result.weight.codes,
+            result.weight.scales,
+        )
+        tensors[f"{name}.error"] = torch.tensor(result.error, dtype=torch.float64)
+        if result.transform is not None:
+            tensors[f"{name}.transform"] = result.transform
+    partial = path.with_suffix(".part")
+    partial.write_bytes(save({key: t.cpu().contiguous().clone() for key, t in tensors.items()}))
+    sync(partial)
+    partial.replace(path)
+
+
+def recall(path: Path, activations: Mapping[str, str]) -> dict[str, tuple[Matrix, float]]:
+    """Each stored matrix, to be read when it is needed, and its error."""
+    tensors, found = read_header(path), {}
+    for name, chosen in activations.items():
+        codes, matrices = tensors[f"{name}.codes"], tensors.get(f"{name}.transform")
+        per_block = matrices if matrices and len(matrices.shape) == 3 else None
+        kind = matrices and InputTransform("per_block" if per_block else "hadamard", BLOCK)
+        scheme = LayerScheme("mxfp4", chosen, transform=kind)
+        scales = tensors[f"{name}.scales"]
+        matrix = Matrix(
+            name, codes, torch.float32, range(codes.shape[0]), scheme, scales, per_block
+        )
+        found[name] = matrix, tensors[f"{name}.error"].read().item()
+    return found

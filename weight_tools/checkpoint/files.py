@@ -1,0 +1,165 @@
+"""The files of a checkpoint, in a folder or on the Hugging Face Hub."""
+
+import fnmatch
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from weight_tools.checkpoint.tensors import (
+    StoredTensor,
+    describe_tensors,
+    read_header,
+    refuse_lfs_pointer,
+)
+
+CONFIG = "config.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+REPORT = "mxfp4_report.json"
+# The index of a model with a trillion parameters takes about 15 MiB.
+MAX_JSON_BYTES = 128 << 20
+
+_SMALL_FILES = (
+    *("*.json", "*.txt", "*.jinja", "*.model", "*.model.v?", "*.tiktoken", "*.spm", "*.py"),
+    *("*.md", "LICENSE*", "NOTICE*"),
+)
+_ABOUT_WEIGHTS = (CONFIG, REPORT, "*.index.json", "*quant*_config.json", ".*")
+_OTHER_WEIGHTS = (".bin", ".gguf", ".pt", ".pth", ".ckpt", ".h5", ".onnx")
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Files:
+    folder: Path
+    config: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+
+    def companions(self) -> list[Path]:
+        """The tokenizer, chat templates, licence and other files that go with the weights."""
+        found = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
+        paths = sorted(
+            path
+            for path in found
+            if path.is_file() and _fits(path, _SMALL_FILES) and not _fits(path, _ABOUT_WEIGHTS)
+        )
+        for path in paths:
+            refuse_lfs_pointer(path)
+        return paths
+
+
+def open_files(model: Location, weights: bool = True) -> Files:
+    """Find and validate a checkpoint. Without `weights`, the Hub is only asked for headers."""
+    name = os.fspath(model)
+    local = Path(name).expanduser()
+    if local.is_file():
+        raise ValueError(f"{name} is a file: name the folder with {CONFIG} and the safetensors")
+    on_hub = not (name and local.is_dir())
+    folder = _download(name, list(_SMALL_FILES)) if on_hub else local
+    weight_map = _read_index(folder / INDEX) if (folder / INDEX).exists() else {}
+    shards = sorted(set(weight_map.values())) or [SINGLE_FILE]
+    absent = [shard for shard in shards if not (folder / shard).exists()]
+    if on_hub and weights and absent:
+        folder = _download(name, absent, revision=folder.name)
+    if on_hub and not weights and absent:
+        headers = _remote_headers(name, folder)
+    elif not weight_map and not (folder / SINGLE_FILE).exists():
+        raise _no_weights(name, folder)
+    else:
+        headers = {shard: read_header(folder / shard) for shard in shards}
+    if not (folder / CONFIG).is_file():
+        raise FileNotFoundError(f"{name} has no {CONFIG}: it is not a transformers checkpoint")
+    tensors = {key: tensor for header in headers.values() for key, tensor in header.items()}
+    for key, shard in weight_map.items():
+        if key not in headers.get(shard, ()):
+            raise ValueError(
+                f"{INDEX} places {key} in {shard}, which lacks it: download both again"
+            )
+        tensors[key] = headers[shard][key]
+    return Files(folder, read_json(folder / CONFIG), tensors)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+    refuse_lfs_pointer(path)
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def _fits(path: Path, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(path.name, pattern) for pattern in patterns)
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    weight_map = read_json(path).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise ValueError(f"{path} has no weight_map of tensor names to files")
+    for key, shard in weight_map.items():
+        if not isinstance(shard, str) or "\0" in shard:
+            raise ValueError(f"{path} gives no file name for {key}")
+        # Judged by spelling, since the Hub's cache links every file to outside its folder.
+        if shard.startswith("/") or ".." in PurePosixPath(shard).parts:
+            raise ValueError(
+                f"{path} names {shard}, which is outside the checkpoint's folder: "
+                "get the checkpoint from a source that you trust"
+            )
+    return weight_map
+
+
+def _no_weights(name: str, folder: Path) -> OSError:
+    suffixes = {path.suffix for path in folder.iterdir()}
+    if ".safetensors" in suffixes:
+        return FileNotFoundError(f"{name} has neither {SINGLE_FILE} nor {INDEX}: restore the index")
+    others = " and ".join(sorted(suffixes.intersection(_OTHER_WEIGHTS)))
+    found = f"only {others} weights" if others else "no safetensors weights"
+    return FileNotFoundError(
+        f"{name} has {found}, and only safetensors are read: use the model's safetensors "
+        "release, or load it in transformers and call save_pretrained"
+    )
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and folders do not need it
+    from huggingface_hub.utils import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
+
+    try:
+        bar = tqdm if revision else Hidden  # only weights take long enough to need one
+        return Path(
+            snapshot_download(name, allow_patterns=patterns, revision=revision, tqdm_class=bar)
+        )
+    except (OSError, ValueError) as error:
+        if revision is not None:
+            raise OSError(f"could not download the weights of {name}: {error}") from error
+        cause = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"model {name!r} not found: it is no folder, and the Hugging Face Hub did not provide "
+            f"it. Check the spelling, the network and, if it is gated, `hf auth login`. ({cause})"
+        ) from error
+
+
+def _remote_headers(name: str, folder: Path) -> dict[str, dict[str, StoredTensor]]:
+    from huggingface_hub import get_safetensors_metadata
+    from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
+
+    try:
+        files = get_safetensors_metadata(name, revision=folder.name).files_metadata
+    except NotASafetensorsRepoError:
+        raise _no_weights(name, folder) from None
+    except SafetensorsParsingError as error:
+        raise ValueError(f"{name} has a damaged safetensors file: {error}") from None
+    return {
+        shard: describe_tensors({k: asdict(t) for k, t in file.tensors.items()}, folder / shard, 0)
+        for shard, file in files.items()
+    }

@@ -1,0 +1,122 @@
+"""The tensors and the config of an MXFP4 checkpoint."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from weight_tools.checkpoint import names
+from weight_tools.checkpoint.formats import compressed_tensors, quark
+from weight_tools.checkpoint.scheme import FORMAT_VERSION, RECORD, InputTransform, LayerScheme
+from weight_tools.checkpoint.shards import Job
+from weight_tools.checkpoint.tensors import LazyTensor, Spec, StoredTensor
+from weight_tools.codec import BLOCK, MXFP4Tensor
+from weight_tools.transforms import hadamard
+
+FORMATS = ("compressed-tensors", "quark")
+
+
+@dataclass(frozen=True)
+class OutputLayer:
+    """One MXFP4 layer to write. `compute` gives its weight, and its error if that is known."""
+
+    n: int
+    k: int
+    activations: str
+    transform: StoredTensor | LazyTensor | None
+    compute: Callable[[], tuple[MXFP4Tensor, float | None]]
+
+
+class Writer:
+    """Lays out `layers` and the `rest` of a model's tensors in one of `FORMATS`."""
+
+    def __init__(
+        self,
+        layers: Mapping[str, OutputLayer],
+        rest: Mapping[str, StoredTensor | LazyTensor],
+        format: str,
+    ) -> None:
+        self._format = format
+        codes = "weight" if format == "quark" else compressed_tensors.CODES
+        self.schemes = {
+            name: LayerScheme("mxfp4", layer.activations, codes, _classify(layer.transform))
+            for name, layer in layers.items()
+        }
+        if format == "quark" and any(scheme.transform for scheme in self.schemes.values()):
+            raise ValueError("transforms are written only in the compressed-tensors format")
+        self.jobs = [_copy_job(name, tensor) for name, tensor in rest.items()]
+        self.jobs += [_layer_job(name, layer, self.schemes[name]) for name, layer in layers.items()]
+        for name, scheme in self.schemes.items():
+            if scheme.transform and scheme.transform.kind == "hadamard":
+                self.jobs.append(_hadamard_job(name, scheme.transform.size))
+                break
+
+    def config(
+        self, source: Mapping[str, Any], kept: Iterable[str], recipe: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The `source` config with our `quantization_config`; `kept` names unquantized layers."""
+        # A tied head has no tensor, yet loaders build a linear layer for it.
+        ignore = [
+            name
+            for name in dict.fromkeys(["lm_head", *kept])
+            if name not in self.schemes and names.reason_to_keep(name) != names.EMBEDDING
+        ]
+        module = quark if self._format == "quark" else compressed_tensors
+        quantization = module.write_config(self.schemes, ignore)
+        quantization[RECORD] = {"format_version": FORMAT_VERSION, **recipe}
+        return without_quantization(source) | {"quantization_config": quantization}
+
+
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    plain = copy.deepcopy(dict(config))
+    for part in plain, plain.get("text_config"):
+        if isinstance(part, dict):
+            part.pop("quantization_config", None)
+    return plain
+
+
+def _classify(transform: StoredTensor | LazyTensor | None) -> InputTransform | None:
+    if transform is None:
+        return None
+    size = transform.shape[-1]
+    is_hadamard = len(transform.shape) == 2 and torch.equal(
+        transform.read().cpu(), hadamard(size, transform.dtype)
+    )
+    return InputTransform("hadamard" if is_hadamard else "per_block", size)
+
+
+def _copy_job(name: str, tensor: StoredTensor | LazyTensor) -> Job:
+    return Job(name, {name: tensor}, lambda: ({name: tensor.read()}, None))
+
+
+def _hadamard_job(layer: str, size: int) -> Job:
+    """compressed-tensors keeps the shared matrix once, unnormalised, under the first layer."""
+    signs = LazyTensor(torch.float64, (size, size), hadamard(size, torch.float64).sign)
+    return _copy_job(f"{layer}.{compressed_tensors.HADAMARD_TENSOR}", signs)
+
+
+def _layer_job(name: str, layer: OutputLayer, scheme: LayerScheme) -> Job:
+    outputs = {
+        f"{name}.{scheme.codes}": Spec(torch.uint8, (layer.n, layer.k // 2)),
+        f"{name}.weight_scale": Spec(torch.uint8, (layer.n, layer.k // BLOCK)),
+    }
+    if layer.transform and scheme.transform and scheme.transform.tensor:
+        size = scheme.transform.size
+        spec = Spec(layer.transform.dtype, (layer.k // size, size, size))
+        outputs[f"{name}.{scheme.transform.tensor}"] = spec
+    return Job(name, outputs, partial(_compute_layer, layer, outputs))
+
+
+def _compute_layer(
+    layer: OutputLayer, outputs: Mapping[str, Spec]
+) -> tuple[dict[str, Tensor], float | None]:
+    q, error = layer.compute()
+    codes, scales, *matrices = outputs
+    tensors = {codes: q.codes, scales: q.scales}
+    if matrices and layer.transform:
+        tensors[matrices[0]] = layer.transform.read().expand(outputs[matrices[0]].shape)
+    return tensors, error
