@@ -57,7 +57,7 @@ def warm_up(
 ) -> None:
     """Compile and run every kernel that inputs of up to `max_tokens` rows can need."""
     if codes.is_cuda:
-        problem = describe(spec, max_tokens, dtype, codes.device, *map(_sign, (bias, transform)))
+        problem = describe(spec, max_tokens, dtype, codes.device, *map(signature, (bias, transform)))
         for m in planning.distinct_plans(problem, devices.family_named(spec.family)).values():
             linear(codes.new_zeros(m, spec.k, dtype=dtype), codes, scales, bias, transform, spec)
 
@@ -85,7 +85,7 @@ def describe(
         _dtype_name(bias[1]) if bias else None,
         transform[0][-1] if transform else 0,
         spec.batch_invariant,
-        backends.backend_of(devices.family_named(spec.family)).unavailable(device),
+        backends.backend_of(devices.family_named(spec.family)).unavailable(device, spec.activations),
     )  # fmt: skip
 
 
@@ -94,7 +94,7 @@ def _run(
     n: int, k: int, family: str, activations: str, batch_invariant: bool,
 ) -> Tensor:  # fmt: skip
     forward = _prepare(
-        x.shape, x.dtype, x.device, codes.device, _sign(bias), _sign(transform),
+        x.shape, x.dtype, x.device, codes.device, signature(bias), signature(transform),
         n, k, family, activations, batch_invariant,
     )  # fmt: skip
     return forward(x, codes, scales, bias, transform)
@@ -200,7 +200,7 @@ def _require_matching_operands(
         warn_once(f"{own.path} is tuned for {own.own.device}, so it is not used on {here}")
 
 
-def _sign(tensor: Tensor | None) -> _Signature | None:
+def signature(tensor: Tensor | None) -> _Signature | None:
     return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mxfp4_linear import backends
+from mxfp4_linear.backends.base import EVERY_PATH
 from mxfp4_linear.notices import info_once, warn_once
 from mxfp4_linear.planning import devices
 from mxfp4_linear.planning.problem import require_weight_shape
@@ -36,12 +37,14 @@ def pack(
     resolved = devices.resolve_activations(activations, family)
     if activations == "auto" and device.type != "meta":
         info_once(f"activations='auto' is {resolved!r} on {family.name}")
-    if refusal := backends.backend_of(family).refusal(q):
+    backend = backends.backend_of(family)
+    # Asked now, so that its checks do not run inside a graph capture.
+    is_broken = EVERY_PATH in backend.unavailable(device, resolved)
+    if refusal := "the device's own kernels failed" if is_broken else backend.refusal(q):
         warn_once(f"a weight of N={n}, K={k} takes the slower portable kernel: {refusal}")
         family = devices.PORTABLE
-    backend = backends.backend_of(family)
-    backend.unavailable(device)  # so that its checks run now, and not inside a graph capture
-    return *backend.layout.shuffle(q), LayerSpec(n, k, family.name, resolved, batch_invariant)
+    layout = backends.backend_of(family).layout
+    return *layout.shuffle(q), LayerSpec(n, k, family.name, resolved, batch_invariant)
 
 
 def unpack(codes: Tensor, scales: Tensor, spec: LayerSpec) -> MXFP4Tensor:

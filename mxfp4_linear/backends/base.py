@@ -16,6 +16,8 @@ from weight_tools.layouts import plain
 # one. Every call of one runner has the same shapes and dtypes.
 Runner = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor], None]
 
+EVERY_PATH = "every path"  # in `unavailable`: weights go to the portable kernel instead
+
 
 class Layout(Protocol):
     def shuffle(self, q: MXFP4Tensor, /) -> tuple[Tensor, Tensor]: ...
@@ -32,7 +34,7 @@ class Backend(ABC):
         """Why these kernels would be inexact on `q`, which then takes the portable kernel."""
         return None
 
-    def unavailable(self, device: torch.device) -> frozenset[str]:
+    def unavailable(self, device: torch.device, activations: str) -> frozenset[str]:
         """What planning must do without. First asked at load, so it may run checks; cache it."""
         return frozenset()
 

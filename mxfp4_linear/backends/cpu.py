@@ -20,7 +20,7 @@ _SLOW_TILE_WEIGHTS = 1 << 20
 class CpuBackend(Backend):
     layout = layout
 
-    def unavailable(self, device: torch.device) -> frozenset[str]:
+    def unavailable(self, device: torch.device, activations: str) -> frozenset[str]:
         return _unavailable(torch.backends.cpu.get_cpu_capability())
 
     def runner(self, problem: Problem, plan: Plan) -> Runner:

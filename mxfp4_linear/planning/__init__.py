@@ -53,7 +53,10 @@ def choose(problem: Problem, family: Family) -> Plan:
                     f"ignoring the tuned entry for N={entry.n}, K={entry.k}, M={entry.m}: "
                     f"{family.name} cannot run {entry.plan}"
                 )
-    return _cheapest(replace(problem, m=bucket(problem.m)), family)
+    cheapest = _cheapest(replace(problem, m=bucket(problem.m)), family)
+    # A planner may fit to the exact M whatever needs no compiling.
+    refine = getattr(planner(family), "refine", None)
+    return refine(problem, cheapest) if refine else cheapest
 
 
 def ranked(problem: Problem, family: Family) -> list[Plan]:
