@@ -1,0 +1,32 @@
+"""The backend of gfx950 and gfx942: one copy of the weights in aiter's layout, for every path."""
+
+import torch
+from torch import Tensor
+
+from mxfp4_linear.backends import steps
+from mxfp4_linear.backends.amd import check, launches
+from mxfp4_linear.backends.base import Backend, Runner
+from mxfp4_linear.kernels.amd.layout import read_tile
+from mxfp4_linear.planning import Plan, Problem
+from mxfp4_linear.planning.amd.chips import Chip
+from weight_tools.layouts import aiter
+
+
+class AmdBackend(Backend):
+    layout = aiter
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self.failures: dict[tuple[torch.device, str], frozenset[str]] = {}
+
+    def unavailable(self, device: torch.device, activations: str) -> frozenset[str]:
+        if (device, activations) not in self.failures:
+            self.failures[device, activations] = check.failures(self.chip, device, activations)
+        return self.failures[device, activations]
+
+    def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
+        out = codes.new_empty(n, k, dtype=torch.float32)
+        return steps.dequantize_rows(read_tile, codes, scales, n, k, out)
+
+    def runner(self, problem: Problem, plan: Plan) -> Runner:
+        return launches.runner(problem, plan, self.chip)

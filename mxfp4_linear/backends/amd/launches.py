@@ -1,0 +1,99 @@
+"""The launches of one call: quantize or stage the activations, multiply, and sum the splits."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from mxfp4_linear.backends import steps
+from mxfp4_linear.backends.amd import asm
+from mxfp4_linear.backends.base import Runner
+from mxfp4_linear.backends.launch import Kernel
+from mxfp4_linear.kernels.amd.gemm import gemm_kernel
+from mxfp4_linear.kernels.amd.quantize import quantize_kernel
+from mxfp4_linear.planning import Plan, Problem
+from mxfp4_linear.planning.amd.chips import ASM, DECODE, HARDWARE_CONVERSION, Chip, padded_k
+from mxfp4_linear.planning.amd.tiles import ELEMENT_BYTES
+from mxfp4_linear.planning.problem import ceil_div
+from mxfp4_linear.planning.staging import bf16_terms, staged_width
+from weight_tools.codec import BLOCK
+from weight_tools.layouts import aiter, plain
+
+_QUANTIZE_ROWS = 16
+
+
+def runner(problem: Problem, plan: Plan, chip: Chip) -> Runner:
+    multiply = asm.gemm(problem, plan) if plan.path == ASM else _triton_gemm(problem, plan, chip)
+    if chip.multiplies(problem) == "bf16":
+        return steps.staging_to_bf16(problem, lambda x, *rest: multiply((x, None, None), *rest))
+    quantize = None if plan.fused else quantizer(problem)
+
+    def run(
+        x: Tensor, codes: Tensor, scales: Tensor,
+        bias: Tensor | None, transform: Tensor | None, out: Tensor,
+    ) -> None:  # fmt: skip
+        activations = (*quantize(x, transform), None) if quantize else (x, None, transform)
+        multiply(activations, codes, scales, bias, out)
+
+    return run
+
+
+def quantizer(problem: Problem) -> Any:
+    """quantize(x, transform) -> (codes, scales), as `kernels.amd.quantize` describes them."""
+    m, width = problem.m, padded_k(problem)
+    codes_shape = m, int(width * ELEMENT_BYTES[problem.activations])
+    scales_shape = plain.round_up(m, aiter.SCALE_ROW_MULTIPLE), width // BLOCK
+    block_k = 128 if problem.transform_block > BLOCK else 256  # so that the matrices fit
+    kernels = _for_each_kind_of_transform(
+        problem, quantize_kernel, (width // block_k, ceil_div(m, _QUANTIZE_ROWS)),
+        ACTIVATIONS=problem.activations, BM=_QUANTIZE_ROWS, BK=block_k,
+    )  # fmt: skip
+
+    def quantize(x: Tensor, transform: Tensor | None) -> tuple[Tensor, Tensor]:
+        codes = x.new_empty(codes_shape, dtype=torch.uint8)
+        scales = codes.new_empty(scales_shape)
+        kernels[_is_per_block(transform)](x, transform, codes, scales, m)
+        return codes, scales
+
+    return quantize
+
+
+def _triton_gemm(problem: Problem, plan: Plan, chip: Chip) -> steps.Gemm:
+    """Its activations are (x, the scales of x, the transform), each None where it has no part."""
+    grid = ceil_div(problem.n, plan.block_n), ceil_div(problem.m, plan.block_m), plan.split_k
+    kernels = _for_each_kind_of_transform(
+        problem, gemm_kernel, grid,
+        N=problem.n, ACTIVATIONS=chip.multiplies(problem), DECODE=plan.path == DECODE,
+        BM=plan.block_m, BN=plan.block_n, BK=plan.block_k, SPLIT=plan.split_k,
+        WIDTH=staged_width(problem), TERMS=bf16_terms(problem),
+        num_warps=plan.warps, num_stages=plan.stages,
+    )  # fmt: skip
+
+    def gemm(x: Any, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        kernels[_is_per_block(x[2])](*x, codes, scales, bias, out, problem.m)
+
+    return steps.summing_splits(problem, plan, gemm)
+
+
+def _for_each_kind_of_transform(
+    problem: Problem, function: Any, grid: tuple[int, ...], **constants: Any
+) -> tuple[Kernel, Kernel]:
+    """For a shared matrix or none, and for one matrix a block. Each compiles on first use."""
+    kernel = functools.partial(
+        Kernel, function, grid, K=problem.k, G=problem.transform_block,
+        HARDWARE=HARDWARE_CONVERSION not in problem.unavailable,
+        **constants, **_matrix_core_options(),
+    )  # fmt: skip
+    return kernel(PER_BLOCK=False), kernel(PER_BLOCK=True)
+
+
+def _is_per_block(transform: Tensor | None) -> bool:
+    return transform is not None and transform.dim() == 3
+
+
+def _matrix_core_options() -> dict[str, int]:
+    """16 x 16 matrix instructions suit the layout. NVIDIA's compiler refuses the option."""
+    is_amd = triton.runtime.driver.active.get_current_target().backend == "hip"
+    return {"matrix_instr_nonkdim": 16} if is_amd else {}

@@ -1,0 +1,79 @@
+"""Run one shape through MXFP4Linear on an emulated AMD GPU, and compare it with the oracle."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+
+from mxfp4_linear import plan
+from mxfp4_linear.notices import logger
+from mxfp4_linear.planning import devices
+from mxfp4_linear.planning.amd.chips import ASM
+from mxfp4_linear.planning.problem import ACTIVATIONS, DTYPES
+from tests.gfx950.cases import Case
+from tests.gfx950.emulation import emulated
+from tests.gfx950.gpu import LDS_BYTES
+from weight_tools.transforms import hadamard
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m tests.gfx950", description=__doc__)
+    for size, meaning in ("m", "tokens"), ("n", "output features"), ("k", "input features"):
+        parser.add_argument(size, metavar=size.upper(), type=int, help=meaning)
+    parser.add_argument("--activations", choices=("auto", *ACTIVATIONS), default="auto")
+    parser.add_argument("--bias", action="store_true")
+    parser.add_argument("--transform", choices=("none", "hadamard"), default="none")
+    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
+    parser.add_argument("--device", default="mi355x", help="mi355x or mi300x")
+    parser.add_argument("--no-aiter", action="store_true", help="as if aiter were not installed")
+    return parser.parse_args()
+
+
+def run(options):
+    sizes, family = (options.m, options.n, options.k), devices.family_named(options.device)
+    if family.name not in LDS_BYTES:
+        raise ValueError(f"only mi355x and mi300x are emulated, not {options.device}")
+    activations = devices.resolve_activations(options.activations, family)
+    matrix = hadamard() if options.transform == "hadamard" else None
+    case = Case(*sizes, activations, options.bias, options.dtype, matrix)
+    expected = plan(
+        *sizes, family.name, activations, dtype=options.dtype, bias=options.bias,
+        transform_block=0 if matrix is None else len(matrix),
+        unavailable=(ASM,) if options.no_aiter else (),
+    )  # fmt: skip
+    with emulated(family.name, aiter=expected.path == ASM) as gpu:
+        layer = case.layer()
+        gpu.launches.clear()
+        y, chosen = layer(case.x), case.plan(layer)
+        failed = case.problem(layer).unavailable - ({ASM} if expected.path != ASM else set())
+    return {
+        "path": chosen.path,
+        # A path that failed the check at load is a mismatch, even though another stands in.
+        "matches": not failed and case.wrong(y, chosen.path) == 0,
+        "instructions": sum(launch.stats.executed.total() for launch in gpu.launches),
+        "bytes_read": sum(launch.stats.bytes_read.total() for launch in gpu.launches),
+        "plan": asdict(chosen),
+        "kernels": [
+            {
+                "name": launch.name,
+                "grid": launch.grid,
+                "instructions_per_wave": launch.stats.executed.total() // launch.stats.waves,
+                "bytes_read": dict(launch.stats.bytes_read),
+            }
+            for launch in gpu.launches
+        ],
+    }
+
+
+def main():
+    # The notice would come whenever the ASM is not needed, since it is then not fetched.
+    logger.addFilter(lambda record: "aiter is not installed" not in record.getMessage())
+    try:
+        result = run(parse_arguments())
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    print(json.dumps(result))
+    sys.exit(not result["matches"])
+
+
+main()
