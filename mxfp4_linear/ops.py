@@ -149,11 +149,16 @@ def _prepare(
     return forward
 
 
+def max_rows(problem: Problem) -> int:
+    """The most rows that one launch takes."""
+    widest = max(problem.n, problem.k) + _ROW_STEP  # with room for a layout's padding
+    return _LAUNCH_ELEMENTS // widest // _ROW_STEP * _ROW_STEP
+
+
 def _runner(problem: Problem, family: devices.Family) -> Runner:
     if problem.m == 0:
         return lambda *operands: None
-    widest = max(problem.n, problem.k) + _ROW_STEP  # with room for a layout's padding
-    rows = _LAUNCH_ELEMENTS // widest // _ROW_STEP * _ROW_STEP
+    rows = max_rows(problem)
     if problem.m <= rows:
         return backends.backend_of(family).runner(problem, planning.choose(problem, family))
     runners = {m: _runner(replace(problem, m=m), family) for m in (rows, problem.m % rows)}

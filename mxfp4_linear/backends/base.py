@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +18,20 @@ from weight_tools.layouts import plain
 Runner = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor], None]
 
 EVERY_PATH = "every path"  # in `unavailable`: weights go to the portable kernel instead
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A GEMM that takes activations ready made, so that a fused producer can write them."""
+
+    # x -> room for them: bf16 [terms * m, width], or gfx950's pair (codes, scales)
+    allocate: Callable[[Tensor], Any]
+    # gemm(activations, codes, scales, bias, out)
+    gemm: Callable[[Any, Tensor, Tensor, Tensor | None, Tensor], None]
+    width: int  # K with its padding
+    terms: int = 1
+    converts_in_hardware: bool = False
+    pdl: bool = False
 
 
 class Layout(Protocol):
@@ -41,6 +56,10 @@ class Backend(ABC):
     def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
         """The fp32 [n, k] weight."""
         return dequantize(self.layout.unshuffle(codes, scales, n, k))
+
+    def feed(self, problem: Problem, plan: Plan) -> Feed | None:
+        """The GEMM of `plan`, for a fused producer. The activations' form must not depend on M."""
+        return None
 
     @abstractmethod
     def runner(self, problem: Problem, plan: Plan) -> Runner:

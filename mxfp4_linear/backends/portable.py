@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mxfp4_linear.backends import steps
-from mxfp4_linear.backends.base import Backend, Runner
+from mxfp4_linear.backends.base import Backend, Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.kernels.portable import portable_kernel, read_plain_tile
 from mxfp4_linear.planning import Plan, Problem
@@ -20,6 +20,9 @@ class PortableBackend(Backend):
         return out
 
     def runner(self, problem: Problem, plan: Plan) -> Runner:
+        return steps.staging_to_bf16(problem, self.feed(problem, plan).gemm)
+
+    def feed(self, problem: Problem, plan: Plan) -> Feed:
         tiles = ceil_div(problem.m, plan.block_m) * ceil_div(problem.n, plan.block_n)
         kernel = Kernel(
             portable_kernel, (tiles * plan.split_k,),
@@ -28,7 +31,7 @@ class PortableBackend(Backend):
             num_warps=plan.warps, num_stages=plan.stages,
         )  # fmt: skip
         gemm = steps.summing_splits(problem, plan, lambda *operands: kernel(*operands, problem.m))
-        return steps.staging_to_bf16(problem, gemm)
+        return steps.bf16_feed(problem, gemm)
 
 
 BACKEND = PortableBackend()

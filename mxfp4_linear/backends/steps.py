@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4_linear.backends.base import Runner
+from mxfp4_linear.backends.base import Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.kernels.dequantize import dequantize_kernel
 from mxfp4_linear.kernels.epilogue import sum_splits_kernel
@@ -20,6 +20,7 @@ from mxfp4_linear.planning.staging import bf16_terms, needs_staging, staged_widt
 Gemm = Callable[[Any, Tensor, Tensor, Tensor | None, Tensor], None]
 
 _SUM_BLOCK = 512
+_TRANSFORM_TILE = 32, 128
 
 
 def launch_options(pdl: bool) -> dict[str, bool]:
@@ -47,6 +48,13 @@ def summing_splits(problem: Problem, plan: Plan, gemm: Gemm, pdl: bool = False) 
         sum_splits(partials, bias, out, m)
 
     return run
+
+
+def bf16_feed(problem: Problem, gemm: Gemm, pdl: bool = False) -> Feed:
+    """`gemm`, which takes bf16 [terms * m, width], for a fused producer."""
+    width, terms = staged_width(problem), bf16_terms(problem)
+    shape = terms * problem.m, width
+    return Feed(lambda x: x.new_empty(shape, dtype=torch.bfloat16), gemm, width, terms, pdl=pdl)
 
 
 def staging_to_bf16(problem: Problem, gemm: Gemm, pdl: bool = False) -> Runner:
@@ -80,11 +88,13 @@ def transform(x: Tensor, matrices: Tensor, transposed: bool, out_dtype: torch.dt
     """`block_transform` of a bf16, fp16 or fp32 tensor that is not empty."""
     k, size = x.shape[-1], matrices.shape[-1]
     m, y = x.numel() // k, x.new_empty(x.shape, dtype=out_dtype)
-    block_m, block_k = (32, 128) if size >= 16 else (8, 128)
-    transform_kernel[(ceil_div(m, block_m) * ceil_div(k, block_k),)](
-        x.contiguous(), (matrices.float() if matrices.itemsize > 4 else matrices).contiguous(), y, m,
-        k, size, matrices.dim() == 3, transposed, block_m, block_k,
+    block_m, block_k = _TRANSFORM_TILE if size >= 16 else (8, 128)
+    kernel = Kernel(
+        transform_kernel, (ceil_div(m, block_m) * ceil_div(k, block_k),),
+        K=k, G=size, PER_BLOCK=matrices.dim() == 3, TRANSPOSED=transposed, BM=block_m, BK=block_k,
     )  # fmt: skip
+    matrices = matrices.float() if matrices.dtype == torch.float64 else matrices
+    kernel(x.contiguous(), matrices.contiguous(), y, m)
     return y
 
 

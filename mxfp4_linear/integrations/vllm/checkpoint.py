@@ -38,6 +38,7 @@ class Checkpoint:
     def open(self, model: str, revision: str | None) -> None:
         """Read the tensors' headers, and refuse a format that we would misread."""
         headers = get_safetensors_params_metadata(model, revision=revision) if self.config else {}
+        headers.pop("__metadata__", None)
         shapes = {name: header["shape"] for name, header in headers.items()}
         self.scheme = read_scheme(self.config, shapes)
         for name, header in headers.items():

@@ -90,9 +90,7 @@ def _signature(layer: Any) -> str:
 
 def _path(layer: Any, tokens: int) -> str:
     spec = layer.quant_method.spec
-    extras = (
-        t if t is None else (t.shape, t.dtype, t.device) for t in (layer.bias, layer.transform)
-    )
+    extras = map(ops.signature, (layer.bias, layer.transform))
     problem = ops.describe(spec, tokens, layer.params_dtype, layer.weight.device, *extras)
     return planning.choose(problem, planning.family_named(spec.family)).path
 

@@ -5,6 +5,8 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+from pydantic import ValidationError
+
 LOCAL_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -61,7 +63,7 @@ class Host:
             self.call(_stop)
         finally:
             self._pool.shutdown()
-            print(self.log[-12000:])  # pytest shows it if the test fails
+            print(self.log)  # pytest shows it if the test fails
 
     @property
     def log(self):
@@ -97,7 +99,10 @@ def _start(model, arguments):
     from vllm import LLM
 
     global _llm
-    _llm = LLM(model, **arguments)
+    try:
+        _llm = LLM(model, **arguments)
+    except ValidationError as error:  # which cannot be pickled
+        raise ValueError(str(error)) from error
 
 
 def _stop():

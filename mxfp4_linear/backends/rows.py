@@ -1,0 +1,139 @@
+"""Tiles and launches of the row kernels, on any GPU."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxfp4_linear.backends.base import Feed
+from mxfp4_linear.backends.launch import Kernel
+from mxfp4_linear.backends.steps import launch_options
+from mxfp4_linear.kernels.rows import map_kernel, reduce_kernel
+from mxfp4_linear.planning import Problem
+from mxfp4_linear.planning.problem import ceil_div
+from weight_tools.codec import BLOCK
+
+_CHUNK = 8192  # elements that a program holds at a time
+_PIECE = 1 << 17  # longer rows are reduced by several programs
+_ENOUGH_PROGRAMS = 512
+_PLAIN = {
+    "K": 0, "WIDTH": 0, "ACTIVATIONS": "bf16", "TERMS": 1, "G": 0, "PER_BLOCK": False,
+    "HARDWARE": False, "PDL": False,
+}  # fmt: skip
+
+# produce(x, other, weight, bias, summed, transform, codes_or_values, scales_or_None)
+Produce = Callable[..., None]
+
+
+class _Tile(NamedTuple):
+    rows: int
+    block: int
+
+    @property
+    def warps(self) -> int:
+        return min(max(self.rows * self.block // 512, 1), 8)
+
+
+def reduce(x: Tensor, dim: int, kind: str) -> Tensor:
+    """`kind` along `dim` of a tensor that is not empty. The result is flat."""
+    x = _as_rows(x, dim)
+    outer, inner, length = x.shape
+    # Interleaved rows make for few programs unless those share the length too.
+    piece = max(_PIECE >> 7, _power_of_two(length) >> 10) if _is_interleaved(x) else _PIECE
+    tile, pieces = _tile(x), ceil_div(length, piece)
+    values = x.new_empty(outer * inner, pieces, dtype=x.dtype if pieces == 1 else torch.float32)
+    indices = torch.empty_like(values, dtype=torch.int64) if kind.startswith("arg") else None
+    Kernel(
+        reduce_kernel, (outer * ceil_div(inner, tile.rows), pieces), KIND=kind, ROWS=tile.rows,
+        BLOCK=tile.block, ONE_CHUNK=length <= tile.block, PIECE=piece, num_warps=tile.warps,
+    )(x, values, indices, inner, length, *_strides(x))  # fmt: skip
+    if pieces == 1:
+        return (values if indices is None else indices).flatten()
+    overall = reduce(values, 1, kind)
+    return overall.to(x.dtype) if indices is None else indices.gather(1, overall[:, None]).flatten()
+
+
+def map_rows(
+    x: Tensor, dim: int, kind: str, other: Tensor | None = None,
+    weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 0.0,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """`kind` along `dim` of a tensor that is not empty, and its sum with a residual."""
+    shape = x.movedim(dim, -1).shape
+    x, other = _as_rows(x, dim), None if other is None else _as_rows(other, dim)
+    if other is not None and other.stride() != x.stride():
+        x, other = x.contiguous(), other.contiguous()
+    outer, inner, length = x.shape
+    tile, y = _tile(x), x.new_empty(shape)
+    summed = None if other is None or kind == "silu_mul" else torch.empty_like(y)
+    weight, bias = (None if t is None else t.contiguous() for t in (weight, bias))
+    kernel, span = _mapper(kind, outer * ceil_div(inner, tile.rows), length, length, tile, tile)
+    kernel(x, other, weight, bias, summed, None, y, None, inner, length, *_strides(x), eps, span)
+    return y.movedim(-1, dim).contiguous(), summed
+
+
+def producer(problem: Problem, feed: Feed, kind: str, eps: float, per_block: bool) -> Produce:
+    """Turns contiguous rows into what `feed` takes. Its kernel is the same for every M."""
+    m, k, size = problem.m, problem.k, problem.transform_block
+    if per_block or size > BLOCK:
+        # Rows must share each matrix that is fetched, and the matrix cores want 16 of them.
+        fold, tile = _Tile(16, 512), _Tile(16, 128)
+    else:
+        whole = max(_power_of_two(feed.width), 512)
+        fold = tile = _Tile(1, 1024 if kind == "silu_mul" else min(whole, _CHUNK))
+    kernel, span = _mapper(
+        kind, ceil_div(m, tile.rows), k, feed.width, fold, tile,
+        K=k, WIDTH=feed.width, ACTIVATIONS=problem.activations, TERMS=feed.terms, G=size,
+        PER_BLOCK=per_block, HARDWARE=feed.converts_in_hardware, **launch_options(feed.pdl),
+    )  # fmt: skip
+    row_stride = 2 * k if kind == "silu_mul" else k
+    return lambda *tensors: kernel(*tensors, m, k, 0, row_stride, 1, eps, span)
+
+
+def _mapper(
+    kind: str, row_tiles: int, length: int, width: int, fold: _Tile, tile: _Tile, **output: Any
+) -> tuple[Kernel, int]:
+    """The kernel, and how many blocks each of its programs writes.
+
+    Programs that share a row each fold all of it, so a row is shared only to fill the GPU.
+    """
+    blocks = ceil_div(width, tile.block)
+    sharers = blocks if kind == "silu_mul" else min(ceil_div(_ENOUGH_PROGRAMS, row_tiles), 32)
+    span = ceil_div(blocks, min(sharers, 2**16 - 1))
+    kernel = Kernel(
+        map_kernel, (row_tiles, ceil_div(blocks, span)), KIND=kind, ROWS=tile.rows,
+        FOLD_BLOCK=fold.block, BLOCK=tile.block, ONE_CHUNK=max(length, width) <= fold.block,
+        num_warps=fold.warps, num_stages=1, **(_PLAIN | output),
+    )  # fmt: skip
+    return kernel, span
+
+
+def _as_rows(x: Tensor, dim: int) -> Tensor:
+    """[outer, inner, length], and a view wherever the strides allow one."""
+    before, length = math.prod(x.shape[:dim]), x.shape[dim]
+    rows = x.reshape(before, length, -1).mT
+    return rows.transpose(0, 1) if rows.shape[1] == 1 else rows
+
+
+def _strides(rows: Tensor) -> list[int]:
+    """A lone element's stride is arbitrary, and an odd one would rule out vector loads."""
+    return [stride * (size > 1) for size, stride in zip(rows.shape, rows.stride(), strict=True)]
+
+
+def _is_interleaved(rows: Tensor) -> bool:
+    return _strides(rows)[1] == 1
+
+
+def _tile(rows: Tensor) -> _Tile:
+    """Long along whichever way is contiguous, so that neighbouring threads read neighbours."""
+    _, inner, length = rows.shape
+    if _is_interleaved(rows):
+        height = min(_power_of_two(inner), 64)
+        return _Tile(height, min(_power_of_two(length), _CHUNK // height))
+    block = min(_power_of_two(length), _CHUNK)
+    return _Tile(max(_CHUNK // 8 // block, 1), block)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -1,0 +1,76 @@
+"""A compiler pass that replaces each producer and the linear op after it with one fused op."""
+
+import inspect
+import operator
+from collections import Counter
+from typing import Any
+
+import torch
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import Graph, Node
+from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.logger import init_logger
+
+from mxfp4_linear import fused
+from mxfp4_linear.integrations.vllm import NAME, producers
+from mxfp4_linear.integrations.vllm.producers import CAST, Producer, producer_of, value
+
+logger = init_logger(f"vllm.{NAME}")
+_HOOK = "post_grad_custom_post_pass"
+
+
+def install(compilation_config: Any) -> None:
+    options = compilation_config.inductor_compile_config
+    if not isinstance(options.get(_HOOK), FusionPass):
+        options[_HOOK] = FusionPass(options.get(_HOOK))
+
+
+class FusionPass(InductorPass):
+    def __init__(self, earlier: Any = None) -> None:
+        self.earlier = earlier  # the operator's own pass, since vLLM has room for only one
+
+    def uuid(self) -> Any:
+        sources = [inspect.getsource(part) for part in (producers, FusionPass, _fuse)]
+        return self.hash_dict({"ours": sources, "earlier": self.earlier and self.earlier.uuid()})
+
+    def __call__(self, graph: Graph) -> None:
+        if self.earlier is not None:
+            self.earlier(graph)
+        fusions: Counter[str] = Counter()
+        target = torch.ops.mxfp4_linear.linear.default
+        for linear in graph.find_nodes(op="call_function", target=target):
+            if _gains_from_fusion(linear) and (made := producer_of(linear.args[0])):
+                _fuse(graph, linear, made)
+                fusions[made.kind if made.residual is None else f"add_{made.kind}"] += 1
+        if fusions:
+            stable_topological_sort(graph)
+            graph.eliminate_dead_code()
+            logger.info("%s fused into linear layers: %s", NAME, dict(sorted(fusions.items())))
+
+
+def _gains_from_fusion(linear: Any) -> bool:
+    """On a GPU even unquantized activations gain, as the GEMM starts while the producer runs."""
+    transform, activations = linear.args[4], linear.args[8]
+    return value(linear).is_cuda or transform is not None or activations != "bf16"
+
+
+def _fuse(graph: Graph, linear: Node, made: Producer) -> None:
+    def call(target: Any, *arguments: Any) -> Node:
+        node = graph.call_function(target, arguments)
+        with value(linear).fake_mode:
+            node.meta["val"] = target(*torch.fx.node.map_arg(arguments, value))
+        return node
+
+    with graph.inserting_before(linear):
+        producer = made.x, made.residual, made.weight, made.bias, made.eps, made.kind
+        both = call(fused.linear, *producer, *linear.args[1:])
+        y = call(operator.getitem, both, 0)
+        if value(y).dim() != value(linear).dim():
+            y = call(torch.ops.aten.reshape.default, y, [-1, value(y).shape[-1]])
+        if made.summed is not None:
+            summed = call(operator.getitem, both, 1)
+            if value(summed).dtype != value(made.summed).dtype:
+                summed = call(CAST, summed, value(made.summed).dtype)
+            made.summed.replace_all_uses_with(summed)
+    linear.replace_all_uses_with(y)
+    graph.erase_node(linear)
