@@ -108,7 +108,8 @@ def as_module(constants: Tensor, factors: Tensor) -> str:
         '"""The terms of `asm.formula`, as written by benchmarks/fit_asm_model.py.\n\n'
         "They are fitted to times that AMD measured and published in ROCm/aiter (MIT licence).\n"
         f'"""\n\nCONSTANTS = {numbers(constants)}\n'
-        f"# Every preshuffled tile that aiter ships, as (rows, columns).\nTILE_FACTORS = {{\n{rows}}}\n"
+        "# Every preshuffled tile that aiter ships, as (rows, columns).\n"
+        f"TILE_FACTORS = {{\n{rows}}}\n"
     )
 
 

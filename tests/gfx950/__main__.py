@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 from dataclasses import asdict
 
@@ -13,7 +14,11 @@ from mxfp4_linear.planning.problem import ACTIVATIONS, DTYPES
 from tests.gfx950.cases import Case
 from tests.gfx950.emulation import emulated
 from tests.gfx950.gpu import LDS_BYTES
+from weight_tools.layouts.aiter import N_MULTIPLE
 from weight_tools.transforms import hadamard
+
+SAMPLE_ABOVE = 2**32  # products: about half a minute's work
+SAMPLE = 4  # workgroups at each end of the grid
 
 
 def parse_arguments():
@@ -26,7 +31,17 @@ def parse_arguments():
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
     parser.add_argument("--device", default="mi355x", help="mi355x or mi300x")
     parser.add_argument("--no-aiter", action="store_true", help="as if aiter were not installed")
+    parser.add_argument("--full", action="store_true", help="run every workgroup of a large GEMM")
     return parser.parse_args()
+
+
+def unaccounted(case, chosen, y, launches):
+    """How many of the results that the sampled workgroups wrote came out as NaN."""
+    (gemm,) = (launch for launch in launches if launch.is_gemm)
+    size = 4 * chosen.split_k if chosen.split_k > 1 else y.element_size()
+    present = ~y.isnan()
+    padding = int(present[:, -1].sum()) * (-case.n % N_MULTIPLE) if chosen.path == ASM else 0
+    return abs(gemm.stats.bytes_written.total() // size - padding - int(present.sum()))
 
 
 def run(options):
@@ -44,14 +59,22 @@ def run(options):
     with emulated(family.name, aiter=expected.path == ASM) as gpu:
         layer = case.layer()
         gpu.launches.clear()
+        is_sampled = math.prod(sizes) > SAMPLE_ABOVE and not options.full
+        gpu.sample = lambda launch: SAMPLE if is_sampled and launch.is_gemm else None
         y, chosen = layer(case.x), case.plan(layer)
         failed = case.problem(layer).unavailable - ({ASM} if expected.path != ASM else set())
+    if is_sampled:
+        wrong, checked = case.wrong_in_sample(y, chosen.path)
+        wrong += unaccounted(case, chosen, y, gpu.launches)
+    else:
+        wrong, checked = case.wrong(y, chosen.path), y.numel()
     return {
         "path": chosen.path,
         # A path that failed the check at load is a mismatch, even though another stands in.
-        "matches": not failed and case.wrong(y, chosen.path) == 0,
+        "matches": not failed and not wrong,
         "instructions": sum(launch.stats.executed.total() for launch in gpu.launches),
         "bytes_read": sum(launch.stats.bytes_read.total() for launch in gpu.launches),
+        "results_checked": checked,
         "plan": asdict(chosen),
         "kernels": [
             {

@@ -1,6 +1,6 @@
 """Operands on which a correct kernel has one right answer, and the comparison with the oracle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -29,6 +29,8 @@ class Case:
     dtype: str = "bfloat16"
     transform: torch.Tensor | None = None
     batch_invariant: bool = False
+    # Where sums cannot be exact: their error, as a share of the sum of the products' magnitudes.
+    summing_error: float = 2**-22
 
     @cached_property
     def x(self):
@@ -47,8 +49,9 @@ class Case:
         codes = random.integers(0, 256, (self.n, 16 * blocks), np.uint8)
         codes[:, -(-self.k // 2) :] = 0
         codes[:, self.k // 2 :] &= 15
-        scales = random.integers(115, 123, (self.n, 1)) + random.integers(0, 3, (self.n, blocks))
-        return MXFP4Tensor(torch.from_numpy(codes), torch.tensor(scales).byte(), (self.n, self.k))
+        scales = random.integers(0, 3, (self.n, blocks), np.uint8)
+        scales += random.integers(115, 123, (self.n, 1), np.uint8)
+        return MXFP4Tensor(torch.from_numpy(codes), torch.from_numpy(scales), (self.n, self.k))
 
     @cached_property
     def bias_values(self):
@@ -97,7 +100,7 @@ class Case:
             w = oracle.dequantize(codes, scales)[:, : self.k]
             sums[:, rows] = x @ w.T
             if not is_exact:
-                slack[:, rows] = 2**-22 * (np.abs(x) @ np.abs(w).T)
+                slack[:, rows] = self.summing_error * (np.abs(x) @ np.abs(w).T)
         return sums, slack
 
     def wrong(self, y, path):
@@ -112,6 +115,16 @@ class Case:
         assert (y.dtype, y.shape) == (self.x.dtype, sums.shape)
         got = y.double().cpu().numpy()
         return int((~((rounded(sums - slack) <= got) & (got <= rounded(sums + slack)))).sum())
+
+    def wrong_in_sample(self, y, path):
+        """(wrong, checked) among the results that are not NaN, as unsampled workgroups leave them."""
+        rows, columns = (y.isnan().all(axis).logical_not().nonzero()[:, 0] for axis in (1, 0))
+        part, weight = replace(self, m=len(rows), n=len(columns)), self.weight
+        part.x, part.bias_values = self.x[rows], self.bias_values[columns] if self.bias else None
+        part.weight = MXFP4Tensor(weight.codes[columns], weight.scales[columns], (part.n, self.k))
+        y = y[rows][:, columns]
+        unwritten = int(y.isnan().sum())
+        return part.wrong(y, path) - unwritten, y.numel() - unwritten
 
 
 def block_matrices(size, k=None, dtype=torch.bfloat16):

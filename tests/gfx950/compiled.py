@@ -29,7 +29,8 @@ def weight_loads(launch):
     """The opcodes of the loads that the compiler traces back to `load_codes`."""
     lines, first = inspect.getsourcelines(load_codes.fn)
     places = {("layout.py", first + i) for i in range(len(lines))}
-    return {i.opcode for i in launch.code.reachable if i.source in places and "_load" in i.opcode}
+    traced = {i.opcode for i in launch.code.reachable if i.source in places}
+    return {opcode for opcode in traced if opcode.startswith(("buffer_load", "global_load"))}
 
 
 def defects(arch, problem, plan, transform=None):

@@ -1,4 +1,4 @@
-"""What the tests need and the project does not hold. `python -m tests.gfx950.downloads` gets it all.
+"""What the tests need and the project does not hold. `python -m tests.gfx950.downloads` gets it.
 
 Each item is fetched on first use into ~/.cache/mxfp4-linear/tests, and appears there whole or not
 at all.

@@ -23,6 +23,10 @@ class Launch:
     stats: Stats = field(default_factory=Stats)
 
     @property
+    def is_gemm(self):
+        return self.name.startswith(("gemm", "aiter"))
+
+    @property
     def opcodes(self):
         return {instruction.opcode for instruction in self.code.reachable}
 
@@ -33,6 +37,7 @@ class Gpu:
     execute: bool = True  # otherwise kernels are only compiled and logged
     launches: list[Launch] = field(default_factory=list)
     tamper: object = None  # Launch -> CodeObject: plants a deliberate fault
+    sample: object = None  # Launch -> how many workgroups to run at each end of it, or None for all
 
     def run(self, launch, arguments):
         """`arguments` holds (name, struct format, value); a tensor is passed as its address."""
@@ -41,31 +46,29 @@ class Gpu:
             return
         code = self.tamper(launch) if self.tamper else launch.code
         buffers = {name: _bytes_of(value) for name, _, value in arguments if torch.is_tensor(value)}
-        before = {name: data.copy() for name, data in buffers.items()}
+        sample = self.sample(launch) if self.sample else None
 
         def run_schedule(late):
-            memory = Memory()
+            memory = Memory(dry=late)
             values = [
                 memory.add(name, buffers[name]) if name in buffers else value
                 for name, _, value in arguments
             ]
             kernarg = struct.pack("@" + "".join(form for _, form, _ in arguments), *values)
             interpreter.launch(
-                code, memory, kernarg, launch.grid, launch.threads, launch.lds_bytes, late
+                code, memory, kernarg, launch.grid, launch.threads, launch.lds_bytes, late, sample
             )
-            return memory.stats
+            return memory
 
-        late_results = {name: buffers[name].copy() for name in run_schedule(True).bytes_written}
-        for name in late_results:
-            buffers[name][:] = before[name]
-        launch.stats = run_schedule(False)
+        late_results = run_schedule(late=True).copies
+        launch.stats = run_schedule(late=False).stats
         for name in late_results.keys() | launch.stats.bytes_written.keys():
-            if not np.array_equal(buffers[name], late_results.get(name, before[name])):
+            if not np.array_equal(buffers[name], late_results.get(name)):
                 raise Fault(f"the two schedules of {launch.name} disagree on {name}")
 
 
 def _bytes_of(tensor):
-    """From a tensor's first element to its last, in place: the rest of its storage is off limits."""
+    """From a tensor's first element to its last, in place. The rest of its storage is barred."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     extent = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
     return tensor.detach().as_strided((extent,), (1,)).view(torch.uint8).numpy()

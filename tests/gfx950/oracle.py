@@ -1,4 +1,4 @@
-"""The numerical contract in float64 numpy. It shares no code with the package or the interpreter."""
+"""The numerical contract in float64. It shares no code with the package or the interpreter."""
 
 import numpy as np
 

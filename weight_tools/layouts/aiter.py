@@ -24,7 +24,7 @@ def shuffle(q: MXFP4Tensor) -> tuple[Tensor, Tensor]:
     blocks = scales.shape[1]
     # [slab, row, block, byte] -> [slab, block, row, byte]
     slabs = codes.view(-1, 16, blocks, 16).transpose(1, 2)
-    # [slab, row half, row, step, block half, block] -> [slab, step, block, row, block half, row half]
+    # [slab, row half, row, step, K half, block] -> [slab, step, block, row, K half, row half]
     words = scales.view(-1, 2, 16, blocks // 8, 2, 4).permute(0, 3, 5, 2, 4, 1)
     return slabs.reshape(codes.shape), words.reshape(scales.shape)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mxfp4_linear.backends import steps
 from mxfp4_linear.backends.amd import check, launches
-from mxfp4_linear.backends.base import Backend, Runner
+from mxfp4_linear.backends.base import Backend, Feed, Runner
 from mxfp4_linear.kernels.amd.layout import read_tile
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.amd.chips import Chip
@@ -26,7 +26,11 @@ class AmdBackend(Backend):
 
     def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
         out = codes.new_empty(n, k, dtype=torch.float32)
-        return steps.dequantize_rows(read_tile, codes, scales, n, k, out)
+        steps.dequantizer(read_tile, n, k)(codes, scales, out)
+        return out
+
+    def feed(self, problem: Problem, plan: Plan) -> Feed:
+        return launches.feed(problem, plan, self.chip)
 
     def runner(self, problem: Problem, plan: Plan) -> Runner:
         return launches.runner(problem, plan, self.chip)

@@ -24,7 +24,7 @@ def kernel_name(plan: Plan) -> str:
 
 
 def gemm(problem: Problem, plan: Plan) -> steps.Gemm:
-    """Its activations start with their codes and scales."""
+    """Its activations are (codes, scales)."""
     gemm_a4w4_asm, name = importlib.import_module("aiter").gemm_a4w4_asm, kernel_name(plan)
     m, n, width = problem.m, problem.n, padded_n(problem)
     grid = ceil_div(n, _FINISH_COLUMNS), ceil_div(m, _FINISH_ROWS)

@@ -1,6 +1,7 @@
 """The launches of one call: quantize or stage the activations, multiply, and sum the splits."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from mxfp4_linear.backends import steps
 from mxfp4_linear.backends.amd import asm
-from mxfp4_linear.backends.base import Runner
+from mxfp4_linear.backends.base import Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.kernels.amd.gemm import gemm_kernel
 from mxfp4_linear.kernels.amd.quantize import quantize_kernel
@@ -25,39 +26,60 @@ _QUANTIZE_ROWS = 16
 
 
 def runner(problem: Problem, plan: Plan, chip: Chip) -> Runner:
-    multiply = asm.gemm(problem, plan) if plan.path == ASM else _triton_gemm(problem, plan, chip)
     if chip.multiplies(problem) == "bf16":
-        return steps.staging_to_bf16(problem, lambda x, *rest: multiply((x, None, None), *rest))
-    quantize = None if plan.fused else quantizer(problem)
+        return steps.staging_to_bf16(problem, feed(problem, plan, chip).gemm)
+    if plan.fused:
+        gemm = _triton_gemm(problem, plan, chip)
+        return lambda x, codes, scales, bias, transform, out: gemm(
+            (x, None, transform), codes, scales, bias, out
+        )
+    fed, quantize = feed(problem, plan, chip), quantizer(problem)
 
     def run(
         x: Tensor, codes: Tensor, scales: Tensor,
         bias: Tensor | None, transform: Tensor | None, out: Tensor,
     ) -> None:  # fmt: skip
-        activations = (*quantize(x, transform), None) if quantize else (x, None, transform)
-        multiply(activations, codes, scales, bias, out)
+        quantized = fed.allocate(x)
+        quantize(x, transform, *quantized)
+        fed.gemm(quantized, codes, scales, bias, out)
 
     return run
 
 
-def quantizer(problem: Problem) -> Any:
-    """quantize(x, transform) -> (codes, scales), as `kernels.amd.quantize` describes them."""
-    m, width = problem.m, padded_k(problem)
-    codes_shape = m, int(width * ELEMENT_BYTES[problem.activations])
-    scales_shape = plain.round_up(m, aiter.SCALE_ROW_MULTIPLE), width // BLOCK
+def feed(problem: Problem, plan: Plan, chip: Chip) -> Feed:
+    """The GEMM of `plan` on activations made beforehand, whether or not the plan is fused."""
+    if plan.path == ASM:
+        return _quantized_feed(problem, asm.gemm(problem, plan))
+    gemm = _triton_gemm(problem, plan, chip)
+    if chip.multiplies(problem) == "bf16":
+        return steps.bf16_feed(problem, lambda x, *rest: gemm((x, None, None), *rest))
+    return _quantized_feed(problem, lambda x, *rest: gemm((*x, None), *rest))
+
+
+def quantizer(problem: Problem) -> Callable[[Tensor, Tensor | None, Tensor, Tensor], None]:
+    """f(x, transform, codes, scales) fills the last two."""
     block_k = 128 if problem.transform_block > BLOCK else 256  # so that the matrices fit
+    grid = padded_k(problem) // block_k, ceil_div(problem.m, _QUANTIZE_ROWS)
     kernels = _for_each_kind_of_transform(
-        problem, quantize_kernel, (width // block_k, ceil_div(m, _QUANTIZE_ROWS)),
+        problem, quantize_kernel, grid,
         ACTIVATIONS=problem.activations, BM=_QUANTIZE_ROWS, BK=block_k,
     )  # fmt: skip
+    return lambda x, transform, codes, scales: kernels[_is_per_block(transform)](
+        x, transform, codes, scales, problem.m
+    )
 
-    def quantize(x: Tensor, transform: Tensor | None) -> tuple[Tensor, Tensor]:
+
+def _quantized_feed(problem: Problem, gemm: steps.Gemm) -> Feed:
+    """Room for the form that `kernels.amd.quantize` describes."""
+    width = padded_k(problem)
+    codes_shape = problem.m, int(width * ELEMENT_BYTES[problem.activations])
+    scales_shape = plain.round_up(problem.m, aiter.SCALE_ROW_MULTIPLE), width // BLOCK
+
+    def allocate(x: Tensor) -> tuple[Tensor, Tensor]:
         codes = x.new_empty(codes_shape, dtype=torch.uint8)
-        scales = codes.new_empty(scales_shape)
-        kernels[_is_per_block(transform)](x, transform, codes, scales, m)
-        return codes, scales
+        return codes, codes.new_empty(scales_shape)
 
-    return quantize
+    return Feed(allocate, gemm, width, converts_in_hardware=_converts_in_hardware(problem))
 
 
 def _triton_gemm(problem: Problem, plan: Plan, chip: Chip) -> steps.Gemm:
@@ -83,10 +105,14 @@ def _for_each_kind_of_transform(
     """For a shared matrix or none, and for one matrix a block. Each compiles on first use."""
     kernel = functools.partial(
         Kernel, function, grid, K=problem.k, G=problem.transform_block,
-        HARDWARE=HARDWARE_CONVERSION not in problem.unavailable,
+        HARDWARE=_converts_in_hardware(problem),
         **constants, **_matrix_core_options(),
     )  # fmt: skip
     return kernel(PER_BLOCK=False), kernel(PER_BLOCK=True)
+
+
+def _converts_in_hardware(problem: Problem) -> bool:
+    return HARDWARE_CONVERSION not in problem.unavailable
 
 
 def _is_per_block(transform: Tensor | None) -> bool:

@@ -28,7 +28,7 @@ def _cache_hint(stream):
 
 @triton.jit
 def scale_offsets(rows, blocks, K: tl.constexpr):
-    """Scales lie as [row // 32, block // 8, block % 4, row % 16, block % 8 // 4, row % 32 // 16]."""
+    """They lie as [row // 32, block // 8, block % 4, row % 16, block % 8 // 4, row % 32 // 16]."""
     of_row = (rows >> 5) * padded_k(K) + (rows & 15) * 4 + (rows >> 4 & 1)
     return of_row + ((blocks >> 3) * 256 + (blocks & 3) * 64 + (blocks >> 2 & 1) * 2)
 

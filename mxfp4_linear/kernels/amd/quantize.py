@@ -113,7 +113,7 @@ def load_quantized(
     codes_ptr, scales_ptr, tile_m, k, M,
     K: tl.constexpr, ACTIVATIONS: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """The codes and scales of BM rows from column `k` on. Rows past M repeat the last one's codes."""
+    """Codes and scales of BM rows from column `k` on. Rows past M repeat the last one's codes."""
     rows = tl.minimum(tile_m * BM + tl.arange(0, BM), M - 1)[:, None]
     columns = tl.arange(0, code_bytes(BK, ACTIVATIONS))[None, :]
     offsets = rows * code_bytes(padded_k(K), ACTIVATIONS) + columns

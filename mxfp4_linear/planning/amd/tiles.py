@@ -29,7 +29,9 @@ def _tiles(path: str, heights: tuple[int, ...], *shapes: tuple[int, int, int, in
 _SCALED_DECODE = (32, 256, 2, 2), (32, 512, 2, 2), (64, 256, 4, 2), (64, 512, 4, 2)
 _WIDE_DECODE = (128, 256, 4, 2), (256, 256, 8, 2)
 _SCALED = (
-    *_tiles(DECODE, (8, 16), *_SCALED_DECODE, *_WIDE_DECODE, (32, 512, 2, 1), (32, 512, 4, 1)),
+    *_tiles(DECODE, (8, 16), *_SCALED_DECODE, *_WIDE_DECODE),
+    *_tiles(DECODE, (8,), (32, 512, 2, 1)),
+    *_tiles(DECODE, (16,), (32, 512, 4, 1)),
     *_tiles(DECODE, (32, 64), (64, 256, 4, 2), *_WIDE_DECODE),
     *_tiles(PREFILL, (64, 128), (64, 256, 4, 2), (128, 256, 4, 2), (256, 256, 8, 2)),
     *_tiles(PREFILL, (256,), (128, 256, 8, 2)),
@@ -39,7 +41,6 @@ _BF16 = (
     *_tiles(DECODE, (16,), (32, 256, 2, 1)),
     *_tiles(DECODE, (16, 32, 64), (64, 256, 4, 1), (128, 256, 4, 1)),
     *_tiles(PREFILL, (64, 128), (64, 128, 4, 2), (128, 128, 4, 2)),
-    *_tiles(PREFILL, (128,), (256, 128, 8, 2)),
 )
 TILES = {"mxfp4": _SCALED, "mxfp8": _SCALED, "bf16": _BF16}
 

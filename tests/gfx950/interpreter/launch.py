@@ -1,7 +1,5 @@
 """Run a grid of workgroups under one of two schedules."""
 
-import itertools
-
 import numpy as np
 
 from .assembly import Operand
@@ -15,8 +13,10 @@ BATCH = 64  # workgroups in lockstep
 STEP_LIMIT = 1_000_000
 
 
-def launch(code, memory, arguments, grid, threads, lds_bytes=0, late=False):
+def launch(code, memory, arguments, grid, threads, lds_bytes=0, late=False, sample=None):
     """Run an (x, y, z) grid of one-dimensional workgroups, and count its work in `memory.stats`.
+
+    With `sample`, only that many run at each end of every z plane.
 
     A wave runs alone from barrier to barrier. By default waves go in rising order and loads land
     at once. With `late`, waves go in falling order and a load lands only at the s_waitcnt that
@@ -30,7 +30,10 @@ def launch(code, memory, arguments, grid, threads, lds_bytes=0, late=False):
     kernarg = memory.add("kernarg", np.frombuffer(arguments, np.uint8))
     operands = [o for i in code.instructions for o in i.operands if o.kind == "v"]
     registers = max((operand.value + operand.count for operand in operands), default=1)
-    workgroups = np.array(list(itertools.product(*map(range, grid))))
+    planes = np.indices(grid).T.reshape(grid[2], -1, 3)
+    if sample and 2 * sample < planes.shape[1]:
+        planes = np.concatenate([planes[:, :sample], planes[:, -sample:]], axis=1)
+    workgroups = planes.reshape(-1, 3)
     memory.stats.waves += len(workgroups) * threads // 64
     for start in range(0, len(workgroups), BATCH):
         ids = workgroups[start : start + BATCH]

@@ -37,10 +37,13 @@ def _scatter(data, offsets, values):
 
 
 class Memory:
-    """Device memory: numpy arrays, used in place, at addresses 1 TiB apart."""
+    """Device memory: numpy arrays at addresses 1 TiB apart.
 
-    def __init__(self):
-        self._allocations = {}
+    They are used in place, unless `dry`: writes then go to `copies`, by the allocation's name.
+    """
+
+    def __init__(self, dry=False):
+        self._allocations, self.dry, self.copies = {}, dry, {}
         self.stats = Stats()
 
     def add(self, name, array):
@@ -64,6 +67,8 @@ class Memory:
         name, data, offsets = self._locate(addresses, values.shape[1], "write")
         if not data.flags.writeable:
             raise Fault(f"write to read-only {name}")
+        if self.dry and name not in self.copies:
+            data = self.copies[name] = data.copy()
         self.stats.bytes_written[name] += values.size
         _scatter(data, offsets, values)
 
@@ -74,7 +79,7 @@ class Memory:
         name, base, data = self._allocations[low >> 40]
         if low < base or high > base + data.size:
             raise Fault(f"{verb} of bytes {low - base}..{high - base} of {name}[{data.size}]")
-        return name, data, addresses - base
+        return name, self.copies.get(name, data), addresses - base
 
 
 class Lds:

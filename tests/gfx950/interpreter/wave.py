@@ -1,7 +1,7 @@
 """One wave of each workgroup in a batch, in lockstep, and the accessors that instructions use.
 
 A scalar is int64 [workgroups] and a vector is uint32 [workgroups, 64]. Running many workgroups per
-numpy call is what makes whole layers affordable; a batch is split where its workgroups branch apart.
+numpy call is what makes whole layers affordable; a batch splits where its workgroups branch apart.
 """
 
 import copy
