@@ -7,6 +7,7 @@ As in the linear op, the path is chosen inside.
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -47,6 +48,21 @@ def runner(problem: Problem, family: str, producer: str, eps: float, per_block: 
         feed.gemm(activations, codes, scales, bias, out)
 
     return run
+
+
+def warm_up(
+    codes: Tensor, scales: Tensor, bias: Tensor | None, transform: Tensor | None,
+    spec: LayerSpec, dtype: torch.dtype, max_tokens: int,
+) -> None:  # fmt: skip
+    """Compile the GEMMs that `ops.warm_up` does not: the twins of those that quantize inside."""
+    signs = map(ops.signature, (bias, transform))
+    problem = ops.describe(spec, max_tokens, dtype, codes.device, *signs)
+    for plan, m in planning.distinct_plans(problem, devices.family_named(spec.family)).items():
+        if plan.fused:
+            x = codes.new_zeros(m, 2 * spec.k, dtype=dtype)
+            linear(
+                x, None, None, None, 0.0, SILU_MUL, codes, scales, bias, transform, *astuple(spec)
+            )
 
 
 def _run(

@@ -40,8 +40,10 @@ class MXFP4Config(QuantizationConfig):
     ) -> str | None:
         return NAME if user_quant == NAME else None
 
-    @staticmethod
-    def get_name() -> str:
+    def get_name(self) -> str:
+        # vLLM's Transformers backend sets up its compiler before it makes any layer, and this
+        # question is all that we hear from it until then.
+        self._install_fusion()
         return NAME
 
     @staticmethod
@@ -68,8 +70,18 @@ class MXFP4Config(QuantizationConfig):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from mxfp4_linear.integrations.vllm.routing import Router
 
-        self.router = self.router or Router(self.checkpoint)
+        if self.router is None:
+            self.router = Router(self.checkpoint)
+            self._install_fusion()
         return self.router.method_for(layer, prefix, self.packed_modules_mapping)
+
+    def _install_fusion(self) -> None:
+        from vllm.config import get_current_vllm_config_or_none
+
+        from mxfp4_linear.integrations.vllm import fusion
+
+        if vllm_config := get_current_vllm_config_or_none():
+            fusion.install(vllm_config)
 
     # The KV cache is quantized as it would be without us.
 

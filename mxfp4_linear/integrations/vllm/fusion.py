@@ -13,16 +13,18 @@ from vllm.logger import init_logger
 
 from mxfp4_linear import fused
 from mxfp4_linear.integrations.vllm import NAME, producers
+from mxfp4_linear.integrations.vllm.options import read_options
 from mxfp4_linear.integrations.vllm.producers import CAST, Producer, producer_of, value
 
 logger = init_logger(f"vllm.{NAME}")
 _HOOK = "post_grad_custom_post_pass"
 
 
-def install(compilation_config: Any) -> None:
-    options = compilation_config.inductor_compile_config
-    if not isinstance(options.get(_HOOK), FusionPass):
-        options[_HOOK] = FusionPass(options.get(_HOOK))
+def install(vllm_config: Any) -> None:
+    hooks = vllm_config.compilation_config.inductor_compile_config
+    is_installed = isinstance(hooks.get(_HOOK), FusionPass)
+    if not is_installed and read_options(vllm_config.additional_config).fuse:
+        hooks[_HOOK] = FusionPass(hooks.get(_HOOK))
 
 
 class FusionPass(InductorPass):

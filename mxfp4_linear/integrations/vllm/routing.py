@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
 from mxfp4_linear import ops
-from mxfp4_linear.integrations.vllm import NAME, fusion
+from mxfp4_linear.integrations.vllm import NAME
 from mxfp4_linear.integrations.vllm.checkpoint import Checkpoint, Stored
 from mxfp4_linear.integrations.vllm.experts import load_time_mxfp4
 from mxfp4_linear.integrations.vllm.loading import Recipe
@@ -32,8 +32,6 @@ class Router:
         self.ignore = IgnoreList(self.options.ignore)
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
         self.startup = Startup(vllm_config, self.ignore)
-        if self.options.fuse:
-            fusion.install(vllm_config.compilation_config)
         if self.options.table is not None:
             ops.use_table(self.options.table)
         if checkpoint.scheme.has_mxfp4 and not self._is_source():
@@ -98,6 +96,7 @@ class Router:
                 "expert kernels cannot do: convert the original model with `mxfp4 convert`"
             )
         if self.checkpoint.stock:
+            layer.quant_config = self.checkpoint.stock  # its loader asks what the format is
             method, note = self._stock_method(layer, prefix), "as the checkpoint has them"
         elif is_ignored:
             method, note = None, _IGNORED

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from vllm.logger import init_logger
 
-from mxfp4_linear import ops, planning
+from mxfp4_linear import fused, ops, planning
 from mxfp4_linear.integrations.vllm import NAME
 from mxfp4_linear.integrations.vllm.options import COMPILE_KEY
 from weight_tools.checkpoint.names import IgnoreList
@@ -74,7 +74,8 @@ class Startup:
         # Whether a layer's bias reaches the kernel depends on the rank and on the caller.
         for bias in [None] if layer.bias is None else [None, layer.bias]:
             operands = codes, scales, bias, transform, layer.quant_method.spec
-            ops.warm_up(*operands, layer.params_dtype, self.max_tokens)
+            for op in ops, fused:
+                op.warm_up(*operands, layer.params_dtype, self.max_tokens)
 
 
 def _tensors(layer: Any) -> tuple[Any, Any, Any]:

@@ -59,11 +59,12 @@ class Host:
         return self
 
     def __exit__(self, *_):
-        try:
+        print(self.log[-6000:])  # pytest shows it if the test fails
+        self.close()
+
+    def close(self):
+        with self._pool:
             self.call(_stop)
-        finally:
-            self._pool.shutdown()
-            print(self.log)  # pytest shows it if the test fails
 
     @property
     def log(self):
