@@ -80,6 +80,10 @@ def log_probabilities(llm):
     return torch.tensor([step[7].logprob for r in results for step in r.outputs[0].logprobs])
 
 
+def weight_bytes(model):
+    return sum(parameter.untyped_storage().nbytes() for parameter in model.parameters())
+
+
 def measure(llm, steps):
     def seconds(*run):
         start = time.perf_counter()
@@ -92,7 +96,7 @@ def measure(llm, steps):
         for b in (1, 16)
     }
     figures["TTFT ms"] = 1e3 * statistics.median(seconds(1, PROMPT_TOKENS, 1) for _ in range(3))
-    (weights,) = llm.collective_rpc(lambda worker: worker.model_runner.model_memory_usage)
+    (weights,) = llm.apply_model(weight_bytes)
     return figures | {"weights GiB": weights / 2**30}
 
 

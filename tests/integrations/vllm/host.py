@@ -10,6 +10,8 @@ from pydantic import ValidationError
 LOCAL_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -23,6 +25,7 @@ CPU_ENVIRONMENT = LOCAL_ENVIRONMENT | {
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "TORCHINDUCTOR_VEC_ISA_OK": "0",  # scalar C++ compiles several times sooner
 }
 # Triton attention is the one that needs no library beside vLLM and takes fp32.
 GPU_ENVIRONMENT = LOCAL_ENVIRONMENT | {
@@ -64,7 +67,10 @@ class Host:
 
     def close(self):
         with self._pool:
-            self.call(_stop)
+            self.stop()
+
+    def stop(self):
+        self.call(_stop)
 
     @property
     def log(self):
@@ -107,8 +113,10 @@ def _start(model, arguments):
 
 
 def _stop():
+    global _llm
     if _llm is not None:
         _llm.llm_engine.engine_core.shutdown()
+    _llm = None
 
 
 def _run(function, *arguments):

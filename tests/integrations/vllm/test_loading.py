@@ -50,6 +50,36 @@ def test_pipeline_parallel(new_host, tmp_path):
     assert host.log.count("runs 4 linear layers") == 2
 
 
+def start_ray():
+    import ray
+
+    assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER  # so it stays on loopback
+    # Ray's API server asks the cloud providers' metadata addresses where it runs, even with usage
+    # reports off. vLLM has no need of it.
+    ray._private.node.Node.start_api_server = lambda *_, **__: None
+    ray.init("local", num_cpus=2, resources={"NPU": 2}, object_store_memory=100 << 20)
+
+
+def stop_ray():
+    import ray
+
+    ray.shutdown()
+
+
+@pytest.mark.slow
+def test_ray_backend(new_host, tmp_path):
+    pytest.importorskip("ray")
+    host = new_host(VLLM_USE_RAY_V2_EXECUTOR_BACKEND="1")
+    host.call(start_ray)
+    try:
+        ray = {"distributed_executor_backend": "ray", "tensor_parallel_size": 2}
+        assert_matches_twin(host, tmp_path, "per-block", **ray)
+        assert "RayWorkerProc" in host.log
+    finally:
+        host.stop()
+        host.call(stop_ray)
+
+
 @pytest.mark.slow
 def test_a_shard_that_cuts_a_transforms_block_is_refused(host, tmp_path):
     save_model(tmp_path, **ODD)
