@@ -21,7 +21,7 @@ SAMPLE_ABOVE = 2**32  # products: about half a minute's work
 SAMPLE = 4  # workgroups at each end of the grid
 
 
-def parse_arguments():
+def parse_arguments(arguments):
     parser = argparse.ArgumentParser(prog="python -m tests.gfx950", description=__doc__)
     for size, meaning in ("m", "tokens"), ("n", "output features"), ("k", "input features"):
         parser.add_argument(size, metavar=size.upper(), type=int, help=meaning)
@@ -32,7 +32,7 @@ def parse_arguments():
     parser.add_argument("--device", default="mi355x", help="mi355x or mi300x")
     parser.add_argument("--no-aiter", action="store_true", help="as if aiter were not installed")
     parser.add_argument("--full", action="store_true", help="run every workgroup of a large GEMM")
-    return parser.parse_args()
+    return parser.parse_args(arguments)
 
 
 def unaccounted(case, chosen, y, launches):
@@ -88,15 +88,16 @@ def run(options):
     }
 
 
-def main():
-    # The notice would come whenever the ASM is not needed, since it is then not fetched.
-    logger.addFilter(lambda record: "aiter is not installed" not in record.getMessage())
+def main(arguments=None):
     try:
-        result = run(parse_arguments())
+        result = run(parse_arguments(arguments))
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     print(json.dumps(result))
     sys.exit(not result["matches"])
 
 
-main()
+if __name__ == "__main__":
+    # The notice would come whenever the ASM is not needed, since it is then not fetched.
+    logger.addFilter(lambda record: "aiter is not installed" not in record.getMessage())
+    main()

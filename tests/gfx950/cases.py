@@ -84,7 +84,7 @@ class Case:
         return out
 
     @cached_property
-    def _sums(self):
+    def sums(self):
         """The exact product, and how far fp32 sums may stray from it."""
         x = self.x.double().numpy()
         if self.transform is not None:
@@ -105,7 +105,7 @@ class Case:
 
     def wrong(self, y, path):
         """How many results differ from the oracle's, for `y` from the first rows of x."""
-        sums, slack = (part[: len(y)] for part in self._sums)
+        sums, slack = (part[: len(y)] for part in self.sums)
         bias = self.bias_values.double().numpy() if self.bias else 0
 
         def rounded(sums):
@@ -117,14 +117,18 @@ class Case:
         return int((~((rounded(sums - slack) <= got) & (got <= rounded(sums + slack)))).sum())
 
     def wrong_in_sample(self, y, path):
-        """(wrong, checked) among the results that are not NaN, as unsampled workgroups leave them."""
+        """(wrong, checked), leaving out NaN: it is what workgroups that did not run leave."""
         rows, columns = (y.isnan().all(axis).logical_not().nonzero()[:, 0] for axis in (1, 0))
+        y = y[rows][:, columns]
+        unwritten = int(y.isnan().sum())
+        return self.select(rows, columns).wrong(y, path) - unwritten, y.numel() - unwritten
+
+    def select(self, rows, columns):
+        """The case that makes those rows and columns of this one's result."""
         part, weight = replace(self, m=len(rows), n=len(columns)), self.weight
         part.x, part.bias_values = self.x[rows], self.bias_values[columns] if self.bias else None
         part.weight = MXFP4Tensor(weight.codes[columns], weight.scales[columns], (part.n, self.k))
-        y = y[rows][:, columns]
-        unwritten = int(y.isnan().sum())
-        return part.wrong(y, path) - unwritten, y.numel() - unwritten
+        return part
 
 
 def block_matrices(size, k=None, dtype=torch.bfloat16):

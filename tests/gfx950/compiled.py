@@ -9,7 +9,6 @@ from mxfp4_linear.kernels.amd.layout import load_codes
 from mxfp4_linear.planning.amd.chips import DECODE
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950.emulation import compiling
-from tests.gfx950.gpu import LDS_BYTES
 
 SCALED_MFMA = "v_mfma_scale_f32_16x16x128_f8f6f4"
 
@@ -34,12 +33,11 @@ def weight_loads(launch):
 
 
 def defects(arch, problem, plan, transform=None):
+    """A kernel that needs more LDS than the chip has is refused by Triton, with an exception."""
     found = []
     for launch in compile_plan(arch, problem, plan, transform):
         if launch.code.spills or launch.code.scratch_bytes:
             found.append(f"{launch.name} spills {launch.code.spills} registers")
-        if launch.lds_bytes + launch.code.lds_bytes > LDS_BYTES[arch]:
-            found.append(f"{launch.name} needs {launch.lds_bytes} bytes of LDS")
         if launch.name != "gemm_kernel":
             continue
         is_scaled = launch.constants["ACTIVATIONS"] != "bf16"

@@ -25,3 +25,8 @@ def rewriting(pattern, replacement, where=lambda launch: True):
 
 def dropping(pattern, where=lambda launch: True):
     return rewriting(f"^{pattern}.*", "s_nop 0", where)
+
+
+def misreading_scales(where=lambda launch: True):
+    """Every scaled MFMA takes its scales from the upper half of their words."""
+    return rewriting(r"^(v_mfma_scale.*op_sel_hi):\[\d,\d", r"\1:[1,1", where)

@@ -8,10 +8,9 @@ import triton
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, HARDWARE_CONVERSION, PREFILL
 from tests.gfx950.cases import Case
 from tests.gfx950.emulation import emulated
-from tests.gfx950.faults import dropping, rewriting
+from tests.gfx950.faults import dropping, misreading_scales, rewriting
 
 CASE = Case(130, 1024, 1024)
-SWAP_SCALES = r"^(v_mfma_scale.*op_sel_hi):\[1,1", r"\1:[0,0"
 
 
 def in_decode(launch):
@@ -50,9 +49,9 @@ def test_sound_kernels_pass_in_silence_and_run_once(notices, arch, activations, 
 @pytest.mark.parametrize(
     ("culprit", "tamper", "paths"),
     [
-        (DECODE, rewriting(*SWAP_SCALES, in_decode), {PREFILL, ASM}),
+        (DECODE, misreading_scales(in_decode), {PREFILL, ASM}),
         (PREFILL, dropping("s_barrier", in_prefill), {DECODE, ASM}),
-        (ASM, rewriting(*SWAP_SCALES, lambda launch: "aiter" in launch.name), {DECODE, PREFILL}),
+        (ASM, misreading_scales(lambda launch: "aiter" in launch.name), {DECODE, PREFILL}),
         (HARDWARE_CONVERSION, rewriting("pk_fp4_bf16", "pk_fp8_bf16"), {DECODE, ASM}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,10 +1,10 @@
-"""The controls: a kernel or a layout that is wrong must fail the comparison that the others pass."""
+"""The controls: a kernel or a layout that is wrong must fail the other tests' comparison."""
 
 import pytest
 
 from tests.gfx950 import plans
 from tests.gfx950.cases import Case
-from tests.gfx950.faults import dropping, rewriting
+from tests.gfx950.faults import dropping, misreading_scales, rewriting
 from tests.gfx950.interpreter import Fault, Unsupported
 from weight_tools.layouts import plain
 
@@ -49,7 +49,7 @@ def test_dropped_synchronization(gpu, plan, pattern):
 @each_form
 def test_a_wrong_scale_index(gpu, plan):
     layer = CASE.layer()
-    gpu.tamper = rewriting(r"^(v_mfma_scale.*op_sel_hi):\[1,1", r"\1:[0,0")
+    gpu.tamper = misreading_scales()
     assert wrong(layer, plan) > CASE.m * CASE.n // 2
 
 

@@ -110,7 +110,7 @@ def test_every_non_finite_pattern_gets_the_nan_scale(gpu, activations, in_hardwa
 def test_inside_decode(gpu, activations, in_hardware):
     """Times the identity, the result is the quantized activations themselves."""
     x, backend = every_value(), backends.backend_of(family_named("gfx950"))
-    x = x[(x.abs() < 2**127).all(dim=1)]  # E4M3 rounds the very largest up to infinity
+    x = x[(x.abs() < 2.0**127).all(dim=1)]  # E4M3 rounds the very largest up to infinity
     plan = replace(plans.decode(fused=True), block_n=256, warps=8)
     codes, scales = backend.layout.shuffle(codec.quantize(torch.eye(K)))
     y = torch.empty_like(x)

@@ -28,7 +28,10 @@ class Launcher:
         code = _load(function, metadata.name, metadata.hash)
         threads = 64 * metadata.num_warps
         launch = Launch(metadata.name, code, (x, y, z), threads, metadata.shared, constants)
-        triton.runtime.driver.active.gpu.run(launch, arguments + SCRATCH_POINTERS)
+        # The runtime appends the grid, a workgroup's size, and the size of a partial one.
+        hidden = zip("IIIHHHHHH", (x, y, z, threads, 1, 1, 0, 0, 0), strict=True)
+        arguments += SCRATCH_POINTERS + [("hidden", form, value) for form, value in hidden]
+        triton.runtime.driver.active.gpu.run(launch, arguments)
 
 
 @cache

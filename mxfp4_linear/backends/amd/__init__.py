@@ -1,5 +1,7 @@
 """The backend of gfx950 and gfx942: one copy of the weights in aiter's layout, for every path."""
 
+import importlib.util
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from mxfp4_linear.backends.amd import check, launches
 from mxfp4_linear.backends.base import Backend, Feed, Runner
 from mxfp4_linear.kernels.amd.layout import read_tile
 from mxfp4_linear.planning import Plan, Problem
-from mxfp4_linear.planning.amd.chips import Chip
+from mxfp4_linear.planning.amd.chips import ASM, Chip
 from weight_tools.layouts import aiter
 
 
@@ -23,6 +25,10 @@ class AmdBackend(Backend):
         if (device, activations) not in self.failures:
             self.failures[device, activations] = check.failures(self.chip, device, activations)
         return self.failures[device, activations]
+
+    def failed_checks(self, device: torch.device, activations: str) -> frozenset[str]:
+        absent = set() if importlib.util.find_spec("aiter") else {ASM}
+        return self.unavailable(device, activations) - absent
 
     def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
         out = codes.new_empty(n, k, dtype=torch.float32)

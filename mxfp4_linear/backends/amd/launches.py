@@ -106,7 +106,7 @@ def _for_each_kind_of_transform(
     kernel = functools.partial(
         Kernel, function, grid, K=problem.k, G=problem.transform_block,
         HARDWARE=_converts_in_hardware(problem),
-        **constants, **_matrix_core_options(),
+        **constants, **_matrix_core_options(triton.runtime.driver.active),
     )  # fmt: skip
     return kernel(PER_BLOCK=False), kernel(PER_BLOCK=True)
 
@@ -119,7 +119,7 @@ def _is_per_block(transform: Tensor | None) -> bool:
     return transform is not None and transform.dim() == 3
 
 
-def _matrix_core_options() -> dict[str, int]:
+@functools.cache
+def _matrix_core_options(driver: Any) -> dict[str, int]:
     """16 x 16 matrix instructions suit the layout. NVIDIA's compiler refuses the option."""
-    is_amd = triton.runtime.driver.active.get_current_target().backend == "hip"
-    return {"matrix_instr_nonkdim": 16} if is_amd else {}
+    return {"matrix_instr_nonkdim": 16} if driver.get_current_target().backend == "hip" else {}

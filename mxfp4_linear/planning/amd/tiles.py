@@ -65,7 +65,8 @@ def allows(problem: Problem, plan: Plan, chip: Chip) -> bool:
         return False
     if problem.batch_invariant:
         # Unsplit, every tile sums K in one order, except that bf16 terms take turns step by step.
-        keeps_order = bf16_terms(problem) == 1 or plan.path == DECODE
+        only_path = PREFILL if DECODE in problem.unavailable else DECODE
+        keeps_order = bf16_terms(problem) == 1 or plan.path == only_path
         if plan.split_k > 1 or not keeps_order or (plan.fused and problem.transform_block):
             return False
     return not plan.fused or _can_fuse(problem, plan, chip)
@@ -117,8 +118,8 @@ def _suits(problem: Problem, tile: Plan) -> bool:
 def _splits(problem: Problem, tile: Plan, chip: Chip) -> set[int]:
     """No split, and the fewest that give a part the steps it has when they fill the chip."""
     steps = ceil_div(padded_k(problem), tile.block_k)
-    # A workgroup with one stage waits for its loads, so a unit needs several of those.
-    room = chip.compute_units * (4 if tile.stages == 1 and steps > 1 else 1)
+    # Weight-only decode has one stage and so waits for its loads: a unit needs several of those.
+    room = chip.compute_units * (4 if tile in _BF16 and tile.stages == 1 else 1)
     filling = min(room // workgroups(problem, tile), MAX_SPLIT)
     splits = {filling, filling // 2, filling // 4} - {0}
     return {1, *(ceil_div(steps, ceil_div(steps, split)) for split in splits)}

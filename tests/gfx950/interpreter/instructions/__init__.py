@@ -4,20 +4,13 @@ To add a plain ALU instruction, add a row to a table in `scalar` or `vector`. An
 function under `@handles`, which also lists the modifiers it honours; any other is refused.
 """
 
-from . import control, conversions, cross_lane, lds, loads, matrix, packed, scalar, vector
+import importlib
+import pkgutil
+
 from .control import Diverged
 from .registry import handler_for
 
-__all__ = [
-    "Diverged",
-    "control",
-    "conversions",
-    "cross_lane",
-    "handler_for",
-    "lds",
-    "loads",
-    "matrix",
-    "packed",
-    "scalar",
-    "vector",
-]
+__all__ = ["Diverged", "handler_for"]
+
+for module in pkgutil.iter_modules(__path__):  # importing a module registers its handlers
+    importlib.import_module(f"{__name__}.{module.name}")

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import Unsupported
 from .formats import F, U
 from .registry import handles
-from .vector import fma
+from .vector import HALF_ALU, fma
 
 SELECTORS = "op_sel op_sel_hi"
 
@@ -40,6 +40,7 @@ def two_moves(wave, ins):
     wave.set_vectors(ins.operands[0], np.stack([wave.vectors(source)[i] for source, i in picks]))
 
 
+@handles("v_pk_add_f16", SELECTORS, compute=HALF_ALU["v_add_f16"])
 @handles("v_pk_add_u16", SELECTORS, compute=operator.add)
 @handles("v_pk_sub_i16", SELECTORS, compute=operator.sub)
 @handles("v_pk_max_u16", SELECTORS, compute=np.maximum)

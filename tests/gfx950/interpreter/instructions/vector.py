@@ -8,7 +8,7 @@ from ..errors import Unsupported
 from ..wave import MASK32
 from .cross_lane import DPP, apply_dpp
 from .formats import F, S, U, from_bf16, from_f16, to_bf16, to_f16, to_integer
-from .registry import COMPARISONS, handles
+from .registry import handles
 
 
 def low16(x):
@@ -107,6 +107,9 @@ ALU = {
     "v_fma_f32": (F, fma),
     "v_fmamk_f32": (F, fma),
     "v_fmaak_f32": (F, fma),
+    "v_div_fmas_f32": (F, fma),
+    # It ends the compiler's sequence for a correctly rounded quotient, which is taken as a whole.
+    "v_div_fixup_f32": (F, lambda estimate, divisor, dividend: dividend / divisor),
     "v_maximum3_f32": (F, of_three(np.maximum)),
     "v_minimum3_f32": (F, of_three(np.minimum)),
     "v_floor_f32": (F, np.floor),
@@ -138,6 +141,7 @@ for suffix, dtype in ("u32", U), ("i32", S), ("f32", F):
 HALF_ALU = {
     "v_cvt_f32_f16": from_f16,
     "v_cvt_f32_bf16": from_bf16,
+    "v_add_f16": lambda a, b: to_f16(from_f16(a) + from_f16(b)),
     "v_pack_b32_f16": lambda a, b: low16(a) | b << 16,
 }
 
@@ -199,49 +203,17 @@ def subtract(wave, ins):
     alu(wave, ins, U, lambda a, b: a - (np.minimum(a, b) if saturating else b))
 
 
+@handles("v_div_scale_f32")
+def scale_for_division(wave, ins):
+    """It guards the estimate against overflow, and v_div_fixup_f32 here has no use for that."""
+    destination, was_scaled, value = ins.operands[:3]
+    wave.set_vectors(destination, wave.vector(value))
+    wave.set_lane_mask(was_scaled, False)
+
+
 @handles("v_fmac_f32")
 def accumulate(wave, ins):
     alu(wave, ins, F, lambda a, b: fma(a, b, wave.vector(ins.operands[0]).view(F)))
-
-
-def compare(wave, ins, read, relation, half=False):
-    wave.set_lane_mask(ins.operands[0], relation(*map(read, sources(wave, ins, half))))
-
-
-def compare64(wave, ins, dtype, relation):
-    a, b = (wave.vector64(operand).view(dtype) for operand in ins.operands[1:])
-    wave.set_lane_mask(ins.operands[0], relation(a, b))
-
-
-INTEGER_READERS = {
-    "u32": lambda x: x,
-    "i32": lambda x: x.view(S),
-    "u16": low16,
-    "i16": lambda x: low16(x.view(S)),
-}
-for name, relation in COMPARISONS.items():
-    for suffix, read in INTEGER_READERS.items():
-        handles(f"v_cmp_{name}_{suffix}", SDWA, read=read, relation=relation)(compare)
-    handles(f"v_cmp_{name}_i64", dtype=np.int64, relation=relation)(compare64)
-    handles(f"v_cmp_{name}_u64", dtype=np.uint64, relation=relation)(compare64)
-
-# With a NaN, these are false and their negations true.
-ORDERED = {name: COMPARISONS[name] for name in ("eq", "lt", "le", "gt", "ge")}
-ORDERED |= {"lg": lambda a, b: (a < b) | (a > b), "o": lambda a, b: (a <= b) | (a > b)}
-for name, relation in ORDERED.items():
-    negation = "u" if name == "o" else f"n{name}"
-    for label, holds in (name, relation), (negation, lambda a, b, r=relation: ~r(a, b)):
-        handles(f"v_cmp_{label}_f32", SDWA, read=lambda x: x.view(F), relation=holds)(compare)
-        handles(f"v_cmp_{label}_f16", SDWA, read=from_f16, relation=holds, half=True)(compare)
-
-
-@handles("v_cmp_class_f32")
-def classify(wave, ins):
-    """Mask bits: signalling and quiet NaN, then infinity, normal, denormal and zero from - to +."""
-    word, mask = sources(wave, ins)
-    rank = np.searchsorted([1, 0x00800000, 0x7F800000], word & 0x7FFFFFFF, side="right")
-    bit = np.where(np.isnan(word.view(F)), word >> 22 & 1, np.where(word >> 31, 5 - rank, 6 + rank))
-    wave.set_lane_mask(ins.operands[0], mask >> bit & 1 == 1)
 
 
 @handles("v_cndmask_b32", SDWA)

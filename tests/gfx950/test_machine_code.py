@@ -1,0 +1,117 @@
+"""What the compiler makes of the plans: spills, LDS, the width of loads, instruction counts."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+
+from mxfp4_linear import planning
+from mxfp4_linear.planning import Problem
+from mxfp4_linear.planning.amd import tiles
+from mxfp4_linear.planning.amd.chips import ASM
+from mxfp4_linear.planning.devices import family_named
+from tests.gfx950 import plans, shapes
+from tests.gfx950.cases import Case
+from tests.gfx950.compiled import compile_plan, defects, weight_loads
+
+SETTINGS = {
+    "mxfp4": ("gfx950", "mxfp4", ()),
+    "mxfp4 without aiter": ("gfx950", "mxfp4", (ASM,)),
+    "mxfp8": ("gfx950", "mxfp8", ()),
+    "bf16": ("gfx950", "bf16", ()),
+    "gfx942": ("gfx942", "bf16", ()),
+}
+# Instructions per wave (static, executed) of aiter's _gemm_a16wfp4_preshuffle_kernel at commit
+# e4048607a535, compiled with the same tile, split, warps and stages, by Triton's version.
+AITER_INSTRUCTIONS = {
+    (4, 2880, 512): {"3.6": (1033, 1033), "3.9": (968, 968)},
+    (16, 2112, 7168): {"3.6": (996, 996), "3.9": (937, 937)},
+    (32, 4096, 512): {"3.6": (1044, 1044), "3.9": (983, 983)},
+    (32, 2880, 512): {"3.6": (1044, 1044), "3.9": (983, 983)},
+    (64, 7168, 2048): {"3.6": (719, 1199), "3.9": (986, 986)},
+}
+
+
+def configs(setting, layers):
+    """Each distinct plan that 1 to 4096 tokens get, with a problem that gets it."""
+    arch, activations, unavailable = SETTINGS[setting]
+    for n, k in layers:
+        problem = Problem(4096, n, k, activations, unavailable=frozenset(unavailable))
+        for plan, m in planning.distinct_plans(problem, family_named(arch)).items():
+            yield arch, replace(problem, m=m), plan
+
+
+def all_defects(configs):
+    return {config: found for config in configs if (found := defects(*config))}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_sample_of_the_configs_for_real_layers(setting):
+    sampler = random.Random(setting)
+    layers = sampler.sample(shapes.LAYERS, 12 if setting == "mxfp4" else 3)
+    ours = ([c for c in configs(setting, [layer]) if c[2].path != ASM] for layer in layers)
+    assert not all_defects(map(sampler.choice, ours))
+
+
+@pytest.mark.slow
+def test_every_config_for_real_layers():
+    assert not all_defects(configs("mxfp4", sorted(set(shapes.LAYERS))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", list(SETTINGS)[1:])
+def test_one_config_of_each_kind_in_the_other_settings(setting):
+    """Configs of one kind differ only in constants: strides and trip counts."""
+
+    def kind(arch, problem, plan):
+        steps = -(-problem.k // 256) * 256 // plan.block_k
+        edges = problem.n % plan.block_n, problem.k % 256, plan.split_k - 1, steps % plan.split_k
+        return replace(plan, split_k=1), *map(bool, edges)
+
+    by_kind = {kind(*config): config for config in configs(setting, sorted(set(shapes.LAYERS)))}
+    assert not all_defects(by_kind.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["mxfp4", "mxfp8", "bf16", "gfx942"])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("float16", 0), ("float32", 0), ("bfloat16", 8), ("float32", 32)]
+)
+def test_every_tile_with_the_most_demanding_operands(setting, dtype, size):
+    arch, activations, _ = SETTINGS[setting]
+    problem = Problem(100, 2100, 7136, activations, dtype, dtype, size)
+    matrices = torch.empty(1, size, size) if size else None
+    allows = planning.planner(family_named(arch)).allows
+    # Only a fused GEMM sees a transform, and only a weight-only one sees the dtype otherwise.
+    forms = [replace(tile, fused=activations != "bf16") for tile in tiles.TILES[activations]]
+    forms = forms[:1] if size and activations == "bf16" else forms
+    assert not all_defects((arch, problem, p, matrices) for p in forms if allows(problem, p))
+
+
+def test_defects_are_noticed():
+    problem = Problem(4096, 4096, 4096, "bf16")
+    too_large = plans.prefill("bf16", block_m=256, block_n=512, warps=8, stages=1)
+    assert "spills" in defects("gfx950", problem, too_large)[0]
+    with pytest.raises(triton.OutOfResources, match="shared memory"):
+        defects("gfx942", problem, plans.decode("bf16", block_m=64, block_k=1024, warps=8))
+    narrow = compile_plan("gfx950", problem, plans.prefill("bf16", block_n=16, block_k=64))
+    assert weight_loads(narrow[-1]) - {"buffer_load_dwordx4"}
+
+
+@pytest.mark.parametrize("shape", AITER_INSTRUCTIONS, ids=str)
+def test_decode_has_at_most_half_of_aiters_instructions(gpu, shape):
+    version = ".".join(triton.__version__.split(".")[:2])
+    if version not in AITER_INSTRUCTIONS[shape]:
+        pytest.skip(f"aiter's kernel was not counted under Triton {version}")
+    case = Case(*shape)
+    layer = case.layer()
+    gpu.launches.clear()
+    gpu.sample = lambda launch: 1
+    layer(case.x)
+    gemm, (static, executed) = gpu.launches[0], AITER_INSTRUCTIONS[shape][version]
+    assert gemm.constants["HARDWARE"] and "v_cvt_scalef32_pk_fp4_bf16" in gemm.opcodes
+    assert len(gemm.code.reachable) <= static / 2
+    assert gemm.stats.executed.total() / gemm.stats.waves <= executed / 2
+    assert not defects("gfx950", case.problem(layer), case.plan(layer))
