@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mxfp4_linear.integrations.transformers import load_model as load_model
     from mxfp4_linear.integrations.transformers import quantize_model as quantize_model
+    from mxfp4_linear.integrations.transformers import save_model as save_model
     from mxfp4_linear.linear import MXFP4Linear as MXFP4Linear
     from mxfp4_linear.ops import use_table as use_table
     from mxfp4_linear.planning import plan as plan
@@ -17,6 +18,7 @@ _HOMES = {
     "load_model": "integrations.transformers",
     "plan": "planning",
     "quantize_model": "integrations.transformers",
+    "save_model": "integrations.transformers",
     "use_table": "ops",
 }
 __all__ = list(_HOMES)

@@ -1,11 +1,10 @@
 """The layer: it holds one packed copy of the weight and calls the op."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import Self
 
 from mxfp4_linear import ops, packing
 from weight_tools import transforms

@@ -56,8 +56,10 @@ def warm_up(
     max_tokens: int,
 ) -> None:
     """Compile and run every kernel that inputs of up to `max_tokens` rows can need."""
-    if codes.is_cuda:
-        problem = describe(spec, max_tokens, dtype, codes.device, *map(signature, (bias, transform)))
+    if spec.family != "cpu" and not codes.is_meta:
+        problem = describe(
+            spec, max_tokens, dtype, codes.device, *map(signature, (bias, transform))
+        )
         for m in planning.distinct_plans(problem, devices.family_named(spec.family)).values():
             linear(codes.new_zeros(m, spec.k, dtype=dtype), codes, scales, bias, transform, spec)
 

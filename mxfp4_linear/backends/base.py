@@ -53,6 +53,10 @@ class Backend(ABC):
         """What planning must do without. First asked at load, so it may run checks; cache it."""
         return frozenset()
 
+    def failed_checks(self, device: torch.device, activations: str) -> frozenset[str]:
+        """What is unavailable because it is broken, and not merely absent."""
+        return frozenset()
+
     def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
         """The fp32 [n, k] weight."""
         return dequantize(self.layout.unshuffle(codes, scales, n, k))

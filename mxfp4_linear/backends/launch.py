@@ -1,9 +1,14 @@
 """Launching a Triton kernel with little host work."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
+
+import triton
+from torch import Tensor
+from triton.runtime.jit import JITCallable
 
 _compiled_only: ContextVar[list[Any] | None] = ContextVar("compiled_only", default=None)
 
@@ -12,23 +17,41 @@ class Kernel:
     """A Triton function with its grid, constants and options fixed.
 
     The first call goes through Triton's JIT. Later ones skip its argument analysis, so their
-    arguments must have the same types and alignment. Constants come last in the signature.
+    arguments must have the same types, alignment and device. Constants come last in the signature.
     """
 
     def __init__(self, function: Any, grid: tuple[int, ...], **constants_and_options: Any) -> None:
         self.function, self.keywords = function, constants_and_options
         self.grid = (*grid, 1, 1)[:3]
-        self.constants = [self.keywords[n] for n in function.arg_names if n in self.keywords]
-        self.launch: Any = None
+        self.launch: Callable[[Sequence[Any]], None] | None = None
 
     def __call__(self, *arguments: Any) -> None:
         if self.launch is not None:
-            self.launch(*arguments, *self.constants)
-        elif (collected := _compiled_only.get()) is not None:
+            return self.launch(arguments)
+        for function in self.function, *self.keywords.values():
+            _hash_callees_first(function)
+        if (collected := _compiled_only.get()) is not None:
             collected.append(self.function.warmup(*arguments, grid=self.grid, **self.keywords))
         # Triton's interpreter compiles nothing, and so returns nothing.
         elif compiled := self.function[self.grid](*arguments, **self.keywords):
-            self.launch = compiled[self.grid]
+            self.launch = self._launcher(compiled, arguments)
+
+    def _launcher(self, compiled: Any, example: Sequence[Any]) -> Callable[[Sequence[Any]], None]:
+        driver = triton.runtime.driver.active
+        current_stream, device = driver.get_current_stream, driver.get_current_device()
+        constants = [self.keywords[n] for n in self.function.arg_names if n in self.keywords]
+        run, grid = compiled.run, self.grid
+        handles = compiled.function, compiled.packed_metadata, None, None, None  # and no hooks
+        # Given a tensor, Triton asks the GPU's driver about its address on every launch.
+        pointers = [i for i, a in enumerate(example) if isinstance(a, Tensor) and a.is_cuda]
+
+        def launch(arguments: Sequence[Any]) -> None:
+            values = [*arguments, *constants]
+            for i in pointers:
+                values[i] = values[i].data_ptr()
+            run(*grid, current_stream(device), *handles, *values)
+
+        return launch
 
 
 @contextmanager
@@ -40,3 +63,16 @@ def compile_only() -> Iterator[list[Any]]:
         yield collected
     finally:
         _compiled_only.reset(token)
+
+
+def _hash_callees_first(function: Any) -> None:
+    """Make a kernel's key in Triton's disk cache the same in every process.
+
+    The key depends on which of its callees were hashed before it, and so on what ran earlier.
+    """
+    if isinstance(function, JITCallable) and function.hash is None:
+        scope = function.get_capture_scope()
+        for name in re.findall(r"\w+", function.src):
+            if name != function.__name__:
+                _hash_callees_first(scope.get(name))
+        hash(function)

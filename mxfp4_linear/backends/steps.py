@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mxfp4_linear.backends.base import Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
-from mxfp4_linear.kernels.dequantize import dequantize_kernel
+from mxfp4_linear.kernels.dequantize import dequantize_kernel_for
 from mxfp4_linear.kernels.epilogue import sum_splits_kernel
 from mxfp4_linear.kernels.staging import stage_kernel
 from mxfp4_linear.kernels.transform import transform_kernel
@@ -20,7 +20,6 @@ from mxfp4_linear.planning.staging import bf16_terms, needs_staging, staged_widt
 Gemm = Callable[[Any, Tensor, Tensor, Tensor | None, Tensor], None]
 
 _SUM_BLOCK = 512
-_TRANSFORM_TILE = 32, 128
 
 
 def launch_options(pdl: bool) -> dict[str, bool]:
@@ -88,7 +87,8 @@ def transform(x: Tensor, matrices: Tensor, transposed: bool, out_dtype: torch.dt
     """`block_transform` of a bf16, fp16 or fp32 tensor that is not empty."""
     k, size = x.shape[-1], matrices.shape[-1]
     m, y = x.numel() // k, x.new_empty(x.shape, dtype=out_dtype)
-    block_m, block_k = _TRANSFORM_TILE if size >= 16 else (8, 128)
+    block_k = max(size, 32) if size >= 16 else 128
+    block_m = 4096 // block_k if size >= 16 else 8
     kernel = Kernel(
         transform_kernel, (ceil_div(m, block_m) * ceil_div(k, block_k),),
         K=k, G=size, PER_BLOCK=matrices.dim() == 3, TRANSPOSED=transposed, BM=block_m, BK=block_k,
@@ -98,14 +98,8 @@ def transform(x: Tensor, matrices: Tensor, transposed: bool, out_dtype: torch.dt
     return y
 
 
-def dequantizer(
-    read_tile: Any, n: int, k: int, first_row: int = 0, rows: int | None = None
-) -> Callable[[Tensor, Tensor, Tensor], None]:
-    """f(codes, scales, out) fills `out` with the weight, or with `rows` of it from `first_row` on.
-
-    Both are multiples of 32, unless the rows end the weight.
-    """
+def dequantizer(read_tile: Any, n: int, k: int) -> Kernel:
+    """f(codes, scales, out) fills out [n, k] with the weight."""
     block_n, block_k = 32, 256
-    grid = (ceil_div(min(rows or n, n - first_row), block_n) * ceil_div(k, block_k),)
-    kernel = Kernel(dequantize_kernel, grid, N=n, K=k, BN=block_n, BK=block_k, READ_TILE=read_tile)
-    return lambda codes, scales, out: kernel(codes, scales, out, first_row // block_n)
+    grid = (ceil_div(n, block_n) * ceil_div(k, block_k),)
+    return Kernel(dequantize_kernel_for(read_tile), grid, N=n, K=k, BN=block_n, BK=block_k)

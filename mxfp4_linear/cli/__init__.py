@@ -11,7 +11,7 @@ import typer
 
 from mxfp4_linear.cli import console
 
-COMMANDS = ("generate", "convert", "eval")
+COMMANDS = ("generate", "convert", "check", "eval", "selftest", "bench", "tune")
 
 app = typer.Typer(
     help="Run, convert and measure language models in MXFP4.",

@@ -5,8 +5,9 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from mxfp4_linear.notices import logger
@@ -37,6 +38,26 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         show("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def show_unquantized(reasons: Mapping[str, str]) -> None:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        by_reason.setdefault(reason, []).append(name)
+    rows = [
+        (pattern, len(same), reason)
+        for reason, names in by_reason.items()
+        for pattern, same in by_pattern(names).items()
+    ]
+    show()
+    show_table(("unquantized", "layers", "reason"), rows)
+    show()
+
+
+def require_folder_of(file: Path) -> None:
+    """Fail before a long run, not after it."""
+    if not os.access(file.parent, os.W_OK):
+        raise ValueError(f"cannot write {file}: {file.parent} is missing or read-only")
 
 
 def size(count: int) -> str:

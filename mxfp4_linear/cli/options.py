@@ -21,3 +21,7 @@ WindowSize = Annotated[
     int | None, Option(help="Tokens in a window; 512 if the model's context allows.", min=2)
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON for scripts.")]
+TensorParallel = Annotated[int, Option(help="The tensor-parallel size.", min=1)]
+Shapes = Annotated[
+    list[str] | None, Option("--shape", help="A product of M tokens. Repeatable.", metavar="M,N,K")
+]

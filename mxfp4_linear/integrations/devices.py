@@ -1,5 +1,7 @@
 """The torch device that a user names."""
 
+import platform
+
 import torch
 
 from mxfp4_linear import backends
@@ -19,3 +21,9 @@ def usable_device(device: torch.device | str) -> torch.device:
         )
     backends.detect(found)
     return found
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU"

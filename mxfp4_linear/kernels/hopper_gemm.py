@@ -11,8 +11,9 @@ import triton.language as tl
 from mxfp4_linear.kernels.epilogue import store_tile
 from mxfp4_linear.kernels.hopper_weights import (
     load_tiles,
+    locate,
     output_factor,
-    prefetch_strips,
+    prefetch_weights,
     strips_of,
 )
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
@@ -24,70 +25,19 @@ def _begin(
     SPLIT: tl.constexpr, PART_TILES: tl.constexpr, PREFETCH: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
     """This program's (tile_m, tile_n, part), once its inputs are ready."""
-    tile, part = tl.program_id(0) // SPLIT, tl.program_id(0) % SPLIT
-    tile_m, tile_n = tile % tl.cdiv(M, BM), tile // tl.cdiv(M, BM)
-    if PREFETCH > 0:
-        is_first_reader = (tile_m == 0) & (tl.program_id(0) < AHEAD)
-        tiles = tl.where(is_first_reader, tl.minimum(PREFETCH, PART_TILES), 0)
-        prefetch_strips(codes_ptr, scales_ptr, tile_n, part * PART_TILES, tiles, N, K, BN)
+    threads = tl.arange(0, 32 * tl.extra.cuda.num_warps())
+    prefetch_weights(
+        codes_ptr, scales_ptr, threads, M, N, K, BM, BN, SPLIT, PART_TILES, PREFETCH, AHEAD
+    )
+    place = locate(tl.program_id(0), M, BM, SPLIT)
     wait_for_previous_kernel(True)
     let_next_kernel_start(True)
-    return tile_m, tile_n, part
+    return place
 
 
 @triton.jit
 def _load_x(pointers, columns, WIDTH: tl.constexpr, RAGGED: tl.constexpr):
     return tl.load(pointers, columns < WIDTH, 0.0) if RAGGED else tl.load(pointers)
-
-
-@triton.jit
-def _four_wide(block):
-    """Renumber K (the last axis) so that a thread's four values in 16 are adjacent.
-
-    Triton wants that order for an mma.sync operand made by joins, and would shuffle to get it.
-    Renumbering both operands alike leaves the product unchanged and moves nothing.
-    """
-    parts = block.reshape(block.shape[0], block.shape[1], block.shape[2] // 16, 2, 4, 2)
-    return parts.permute(0, 1, 2, 4, 3, 5).reshape(block.shape)
-
-
-@triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["bias_ptr"])
-def mma_kernel(
-    x_ptr, codes_ptr, scales_ptr, bias_ptr, out_ptr, M,
-    N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, TERMS: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLIT: tl.constexpr,
-    STAGES: tl.constexpr, PREFETCH: tl.constexpr, AHEAD: tl.constexpr,
-):  # fmt: skip
-    """Few tokens: a batched dot (mma.sync) whose batch axis gives each warp BK of each step."""
-    WARPS: tl.constexpr = tl.extra.cuda.num_warps()
-    K_TILES: tl.constexpr = (K + 63) // 64
-    STEP: tl.constexpr = WARPS * BK
-    STEPS: tl.constexpr = (K + SPLIT * STEP - 1) // (SPLIT * STEP)
-    RAGGED: tl.constexpr = SPLIT * STEPS * STEP != WIDTH
-    tile_m, tile_n, part = _begin(
-        codes_ptr, scales_ptr, M, N, K, BM, BN, SPLIT, STEPS * STEP // 64, PREFETCH, AHEAD
-    )
-    tokens = tile_m * BM + tl.arange(0, BM)
-    pieces = tl.arange(0, BN // 16 * WARPS)[:, None]
-    k_tiles = pieces % WARPS * (BK // 64) + tl.arange(0, BK // 64)
-    tiles = strips_of(tile_n, pieces // WARPS, N, BN) * K_TILES + k_tiles
-    columns = tl.arange(0, WARPS)[:, None, None] * BK + tl.arange(0, BK)
-    x_ptrs = x_ptr + tl.minimum(tokens, M - 1)[None, :, None] * WIDTH + columns
-
-    factor = output_factor(scales_ptr, N, K)
-    acc = tl.zeros((WARPS, BN, BM), tl.float32)
-    for step in tl.range(STEPS, num_stages=STAGES):
-        first = (part * STEPS + step) * (STEP // 64)
-        inside = k_tiles < K_TILES - first if RAGGED else None
-        w = load_tiles(codes_ptr + first * 128, scales_ptr + first * 8, tiles, inside)
-        w = w.reshape(BN // 16, WARPS, 16, BK).permute(1, 0, 2, 3).reshape(WARPS, BN, BK)
-        for term in tl.static_range(TERMS):
-            x = _load_x(
-                x_ptrs + (term * M * WIDTH + first * 64), first * 64 + columns, WIDTH, RAGGED
-            )
-            acc = tl.dot(_four_wide(w), _four_wide(x).permute(0, 2, 1), acc)
-    features = tile_n * BN + tl.arange(0, BN)[:, None]
-    store_tile(out_ptr, tl.sum(acc, 0) * factor, bias_ptr, tokens[None, :], features, part, M, N)
 
 
 @triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["bias_ptr"])

@@ -50,11 +50,32 @@ def strips_of(tile_n, offsets, N: tl.constexpr, BN: tl.constexpr):
 
 
 @triton.jit
-def load_tiles(codes_ptr, scales_ptr, tiles, inside):
-    """Decode an [R, C] grid of tiles to bf16 [16 R, 64 C], zero where `inside` is given and false.
+def block_scales(words):
+    """Scale words -> a new last axis with each block's two bf16 scales, top row and bottom."""
+    words = words.to(tl.uint32, bitcast=True)
+    return tl.join(words, words >> 8 | words << 24) & 0x7F807F80
 
-    The reshapes, joins and the permute only name what each thread already holds.
+
+@triton.jit
+def decode_tiles(codes, scales):
+    """bf16 [16 R, 64 C] from words [R, C, group, thread, block, fragment] and their scales.
+
+    The joins, the permute and the reshape only name what each thread already holds.
     """
+    a0, a1, b0, b1, c0, c1, d0, d1 = tl.inline_asm_elementwise(
+        _DECODE, "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [codes, scales],
+        dtype=(tl.bfloat16,) * 8, is_pure=True, pack=1,
+    )  # fmt: skip
+    # Three more axes: half of the register, row half, column half.
+    left = tl.join(tl.join(a0, a1), tl.join(b0, b1))
+    right = tl.join(tl.join(c0, c1), tl.join(d0, d1))
+    values = tl.join(left, right).permute(0, 7, 2, 1, 4, 5, 8, 3, 6)
+    return values.reshape(codes.shape[0] * 16, codes.shape[1] * 64)
+
+
+@triton.jit
+def load_tiles(codes_ptr, scales_ptr, tiles, inside):
+    """Decode an [R, C] grid of tile numbers; zeros where `inside`, if given, is false."""
     R: tl.constexpr = tiles.shape[0]
     C: tl.constexpr = tiles.shape[1]
     code_ptrs = codes_ptr + tiles[:, :, None] * 128 + tl.arange(0, 128)
@@ -64,19 +85,8 @@ def load_tiles(codes_ptr, scales_ptr, tiles, inside):
     else:
         codes = tl.load(code_ptrs, inside[:, :, None], 0)
         scales = tl.load(scale_ptrs, inside[:, :, None], 0)
-    scales = scales.to(tl.uint32, bitcast=True)
-    scales = tl.join(scales, scales >> 8 | scales << 24) & 0x7F807F80
-    # Axes: tile row, tile column, group, thread, scale block, fragment in the block.
-    codes = codes.reshape(R, C, 8, 4, 2, 2)
-    scales = scales.reshape(R, C, 8, 1, 2, 1)
-    a0, a1, b0, b1, c0, c1, d0, d1 = tl.inline_asm_elementwise(
-        _DECODE, "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [codes, scales],
-        dtype=(tl.bfloat16,) * 8, is_pure=True, pack=1,
-    )  # fmt: skip
-    # Three more axes: half of the register, row half, column half.
-    left = tl.join(tl.join(a0, a1), tl.join(b0, b1))
-    right = tl.join(tl.join(c0, c1), tl.join(d0, d1))
-    return tl.join(left, right).permute(0, 7, 2, 1, 4, 5, 8, 3, 6).reshape(R * 16, C * 64)
+    scales = block_scales(scales).reshape(R, C, 8, 1, 2, 1)
+    return decode_tiles(codes.reshape(R, C, 8, 4, 2, 2), scales)
 
 
 @triton.jit
@@ -87,25 +97,35 @@ def output_factor(scales_ptr, N: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
-def prefetch_strips(
-    codes_ptr, scales_ptr, tile_n, first_step, steps,
-    N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr,
-):  # fmt: skip
-    """Ask L2 for `steps` tiles of each of a program's strips, from `first_step` of K on.
+def locate(work, M, BM: tl.constexpr, SPLIT: tl.constexpr):
+    """The (tile of M, tile of N, part of K) of a numbered piece of work."""
+    tile = work // SPLIT
+    return tile % tl.cdiv(M, BM), tile // tl.cdiv(M, BM), work % SPLIT
 
-    L2 is coherent, so this is safe even while an earlier kernel is still running.
+
+@triton.jit
+def prefetch_weights(
+    codes_ptr, scales_ptr, threads, M, N: tl.constexpr, K: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, SPLIT: tl.constexpr, PART_TILES: tl.constexpr,
+    PREFETCH: tl.constexpr, AHEAD: tl.constexpr,
+):  # fmt: skip
+    """If this is among the first AHEAD programs, ask L2 for PREFETCH tiles of each of its strips.
+
+    L2 is coherent, so this is safe while an earlier kernel still runs. `threads` numbers them.
     """
-    STEPS: tl.constexpr = (K + 63) // 64
-    WARPS: tl.constexpr = tl.extra.cuda.num_warps()
-    # One element for each thread. A warp issues its lanes' requests in turn, so spread them.
-    threads = tl.arange(0, 32 * WARPS)
-    requests = threads % 32 * WARPS + threads // 32
-    strips, is_codes = tile_n * (BN // 16) + requests // 2, requests % 2 == 0
-    words = tl.where(is_codes, 128, 8)
-    wanted = (requests < BN // 8) & (strips * 16 < N)
-    sizes = tl.where(wanted, tl.minimum(steps, STEPS - first_step) * words * 4, 0)
-    starts = tl.where(is_codes, codes_ptr, scales_ptr) + (strips * STEPS + first_step) * words
-    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [starts, sizes], tl.int32, is_pure=False, pack=1)
+    if PREFETCH > 0:
+        K_TILES: tl.constexpr = (K + 63) // 64
+        tile_m, tile_n, part = locate(tl.program_id(0), M, BM, SPLIT)
+        count = tl.minimum(min(PREFETCH, PART_TILES), K_TILES - part * PART_TILES)
+        count = tl.where((tile_m == 0) & (tl.program_id(0) < AHEAD), count, 0)
+        # A warp issues its lanes' requests one after another, so spread them over the warps.
+        requests = threads % 32 * (threads.shape[0] // 32) + threads // 32
+        strips, is_codes = tile_n * (BN // 16) + requests // 2, requests % 2 == 0
+        words = 8 + 120 * is_codes.to(tl.int32)
+        sizes = count * words * 4 * ((requests < BN // 8) & (strips * 16 < N)).to(tl.int32)
+        offsets = (strips * K_TILES + part * PART_TILES) * words
+        starts = tl.where(is_codes, codes_ptr + offsets, scales_ptr + offsets)
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [starts, sizes], tl.int32, False, 1)
 
 
 @triton.jit

@@ -12,23 +12,26 @@ def _bf16_terms(dtype):
 
 
 @triton.jit
+def _terms(x):
+    """Three bf16 tensors that add up to x. Those past `_bf16_terms` are zero and go unused."""
+    first, rest = split_bf16(x.to(tl.float32))
+    second, rest = split_bf16(rest)
+    return x if x.dtype == tl.bfloat16 else first, second, rest.to(tl.bfloat16)
+
+
+@triton.jit
 def _exact_dot(a, b):
     """a @ b on the matrix cores, with fp32 sums and no rounding of either operand."""
     if a.dtype == b.dtype and a.dtype != tl.float32:
         acc = tl.dot(a, b)
     else:
-        acc = None
-        a_rest = a.to(tl.float32)
-        for i in tl.static_range(_bf16_terms(a.dtype)):
-            if a.dtype == tl.bfloat16:
-                a_term = a
-            else:
-                a_term, a_rest = split_bf16(a_rest)
-            b_rest = b.to(tl.float32)
-            for j in tl.static_range(_bf16_terms(b.dtype)):
-                b_term, b_rest = split_bf16(b_rest)
-                if i + j < 4:  # the last pair is far below fp32's precision
-                    acc = tl.dot(a_term, b_term, acc)
+        acc, a_terms, b_terms = None, _terms(a), _terms(b)
+        # Small products first, as matrix cores truncate their sums. The least is negligible.
+        for order in tl.static_range(4):
+            for i in tl.static_range(_bf16_terms(a.dtype)):
+                for j in tl.static_range(_bf16_terms(b.dtype)):
+                    if i + j == 3 - order:
+                        acc = tl.dot(a_terms[i], b_terms[j], acc)
     return acc
 
 

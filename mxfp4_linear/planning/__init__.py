@@ -9,7 +9,7 @@ from mxfp4_linear.planning import tables
 from mxfp4_linear.planning.devices import Family, family_named, resolve_activations
 from mxfp4_linear.planning.problem import Plan, Planner, Problem
 
-__all__ = ["Plan", "Problem", "bucket", "choose", "distinct_plans", "plan", "ranked"]
+__all__ = ["Plan", "Problem", "plan"]
 
 # The cost model plans for the top of M's bucket, so that a shape has few kernels to compile.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
@@ -45,7 +45,7 @@ def choose(problem: Problem, family: Family) -> Plan:
     """The one place where a path is chosen."""
     problem = replace(problem, m=max(problem.m, 1))
     for entry in tables.in_force().entries(family, problem.n, problem.k):
-        if entry.m[0] <= problem.m <= entry.m[1] and problem.activations in entry.activations:
+        if entry.covers(problem.m, problem.activations):
             if planner(family).allows(problem, entry.plan):
                 return entry.planned()
             if not planner(family).allows(_plainest(problem), entry.plan):
@@ -66,6 +66,14 @@ def ranked(problem: Problem, family: Family) -> list[Plan]:
     if not allowed:
         raise ValueError(f"{family.name} has no path left for {problem}")
     return sorted(allowed, key=lambda candidate: model.cost(problem, candidate))
+
+
+def best_of_each_kind(ranking: list[Plan]) -> list[Plan]:
+    """The first plan of each path, whole and split, fused and apart."""
+    kinds: dict[tuple[str, bool, bool], Plan] = {}
+    for each in ranking:
+        kinds.setdefault((each.path, each.split_k > 1, each.fused), each)
+    return [*kinds.values()]
 
 
 def distinct_plans(problem: Problem, family: Family) -> dict[Plan, int]:

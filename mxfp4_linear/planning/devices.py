@@ -11,13 +11,16 @@ class Family:
     products: tuple[str, ...]
     module: str  # of its planner in planning/, and of its backend in backends/
     default_activations: str = "bf16"
+    has_one_gemm: bool = False  # every `activations` is multiplied as bf16, so plans carry over
 
 
-PORTABLE = Family("portable", ("a100", "l4", "l40s", "b200", "mi250x"), "portable")
+PORTABLE = Family(
+    "portable", ("a100", "l4", "l40s", "b200", "mi250x"), "portable", has_one_gemm=True
+)
 FAMILIES = (
     Family("gfx950", ("mi355x", "mi350x"), "gfx950", default_activations="mxfp4"),
     Family("gfx942", ("mi300x", "mi325x"), "gfx942"),
-    Family("sm90", ("h100", "h200"), "hopper"),
+    Family("sm90", ("h100", "h200"), "hopper", has_one_gemm=True),
     Family("cpu", (), "cpu"),
     PORTABLE,
 )

@@ -7,14 +7,12 @@ from mxfp4_linear.planning.staging import bf16_terms
 
 def cost(problem: Problem, plan: Plan) -> float:
     m, n, k = problem.m, problem.n, problem.k
-    if plan.path == tiles.CUBLAS:
-        return 4 + n * k * 2.6 / 2.6e6 + max(2 * m * n * k / 720e6, n * k * 2 / 2.8e6)
     per_sm = ceil_div(tiles.programs(problem, plan), tiles.MULTIPROCESSORS)
     together = min(per_sm, tiles.resident(problem, plan))
     steps, width = tiles.steps(problem, plan), tiles.step_width(plan)
     tokens = plan.block_m * bf16_terms(problem)
     decode = plan.block_n * width / 75e3
-    multiply = plan.block_n * width * max(tokens, 8) / (6e6 if plan.path == tiles.WGMMA else 3e6)
+    multiply = plan.block_n * width * max(tokens, 8) / (3e6 if plan.path == tiles.DECODE else 3.2e6)
     traffic = width * (2 * tokens + 0.53 * plan.block_n) / 50e3
     alone = (decode + multiply) * 1.3 + 0.06
     busy = max(

@@ -39,6 +39,9 @@ class Entry(BaseModel):
             raise ValueError("the first M is above the last")
         return m
 
+    def covers(self, m: int, activations: str) -> bool:
+        return self.m[0] <= m <= self.m[1] and activations in self.activations
+
     def planned(self) -> Plan:
         return replace(self.plan, source="table", evidence=self.evidence)
 

@@ -28,7 +28,7 @@ _SCALE_BITS = [(bit + 7) % 32 for bit in range(32)]  # byte 0 lands on a bf16's 
 
 def shuffle(q: MXFP4Tensor) -> tuple[Tensor, Tensor]:
     codes, scales = plain.pad(q, TILE_ROWS, TILE_COLUMNS)
-    strips, steps = _tile_counts(*q.shape)
+    strips, steps = tile_counts(*q.shape)
     # (strip, row half, group, step, fragment, column half, thread): lane = 4 * group + thread.
     codes = codes.view(strips, 2, 8, steps, 4, 2, 4).permute(0, 3, 2, 6, 4, 5, 1)
     excess = _excess(scales)
@@ -42,7 +42,7 @@ def shuffle(q: MXFP4Tensor) -> tuple[Tensor, Tensor]:
 
 
 def unshuffle(codes: Tensor, scales: Tensor, n: int, k: int) -> MXFP4Tensor:
-    strips, steps = _tile_counts(n, k)
+    strips, steps = tile_counts(n, k)
     codes = _restore_bits(codes, _CODE_BITS).view(strips, steps, 8, 4, 4, 2, 2)
     codes = codes.permute(0, 6, 2, 1, 4, 5, 3).reshape(strips * TILE_ROWS, -1)
     exponents = _restore_bits(scales[:-1], _SCALE_BITS).view(strips, steps, 8, 2, 2)
@@ -63,7 +63,7 @@ def _excess(scales: Tensor) -> Tensor:
     return scales.max().clamp(min=_LARGEST_DIRECT_SCALE) - _LARGEST_DIRECT_SCALE
 
 
-def _tile_counts(n: int, k: int) -> tuple[int, int]:
+def tile_counts(n: int, k: int) -> tuple[int, int]:
     return -(-n // TILE_ROWS), -(-k // TILE_COLUMNS)
 
 

@@ -1,0 +1,97 @@
+import dataclasses
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from mxfp4_linear.cli import console, options
+
+if TYPE_CHECKING:
+    from mxfp4_linear.tools.bench import Row
+
+_MODEL_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
+
+
+def command(
+    model: Annotated[str | None, Argument(help="Time this model's layer shapes.")] = None,
+    shape: options.Shapes = None,
+    tp: options.TensorParallel = 1,
+    tokens: Annotated[
+        list[int] | None, Option(help="An M for MODEL's shapes. Repeatable.", min=1, max=2**20)
+    ] = None,
+    activations: options.Activations = "auto",
+    device: options.TorchDevice = "auto",
+    table: Annotated[Path | None, Option(help="A tuned table to use.", metavar="FILE")] = None,
+    shipped_tables: Annotated[bool, Option(help="Use the tables that come with it.")] = True,
+    turns: Annotated[int, Option(help="How often each contender is timed.", min=1)] = 5,
+    plot: Annotated[Path | None, Option(help="Draw speed against M.", metavar="FILE")] = None,
+    json: options.Json = False,
+) -> None:
+    """Time the layer beside bf16, the read floor, and each MXFP4 library that is installed.
+
+    With no MODEL and no --shape, the six reference shapes.
+
+    \b
+    Example:
+      mxfp4 bench --shape 1,4096,4096 --shape 64,4096,4096
+    """
+    from mxfp4_linear import backends, use_table
+    from mxfp4_linear.integrations.devices import device_name, usable_device
+    from mxfp4_linear.tools import bench, shapes
+    from mxfp4_linear.tools.workload import Mismatch
+
+    where = usable_device(device)
+    chosen = [shapes.parse_shape(text) for text in shape or ()]
+    if model:
+        family = backends.detect(where).name
+        chosen += shapes.model_shapes(model, family, tp, tokens or _MODEL_TOKENS)
+    elif tokens or tp > 1:
+        raise ValueError("--tokens and --tp apply to a MODEL: name one, or use --shape M,N,K")
+    if plot:
+        console.require_folder_of(plot)
+        if not importlib.util.find_spec("matplotlib"):
+            raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    use_table(table, shipped_tables)
+    chosen, rows = chosen or [*shapes.REFERENCE_SHAPES], []
+    try:
+        with console.progress() as progress:
+            progress("timing", 0, len(chosen))
+            for row in bench.bench(chosen, where, activations, turns):
+                rows.append(row)
+                progress("timing", len(rows), len(chosen))
+    except Mismatch as error:
+        console.say(f"error: wrong result at {chosen[len(rows)]}: {error}. Run `mxfp4 selftest`")
+        raise Exit(1) from None
+
+    for row in rows:
+        for name, failure in row.failures.items():
+            console.say(f"warning: {name} is left out at {row.shape}: {failure}")
+    name, mean = device_name(where), bench.mean_gain(rows)
+    if json:
+        data = [dataclasses.asdict(row) | {"peer": row.peer, "gain": row.gain} for row in rows]
+        console.show_json({"device": name, "mean_gain": mean, "rows": data})
+    else:
+        _tabulate(rows)
+        summary = f"; {mean:.2f} times the best peer (geometric mean)" if mean else ""
+        console.show(f"Microseconds a call on {name}{summary}")
+    if plot:
+        importlib.import_module("mxfp4_linear.tools.plot").plot(rows, plot, name)
+
+
+def _tabulate(rows: list["Row"]) -> None:
+    def figure(value: float | None) -> str:
+        return "-" if value is None else f"{value:.2f}"
+
+    names = [*dict.fromkeys(name for row in rows for name in row.microseconds)]
+    console.show_table(
+        ("M", "N", "K", "path", "plan from", *names, "gain", "host"),
+        [
+            (
+                *row.shape, row.plan.path, row.plan.source,
+                *(figure(row.microseconds.get(name)) for name in names),
+                figure(row.gain), figure(row.host_microseconds),
+            )
+            for row in rows
+        ],
+    )  # fmt: skip

@@ -1,0 +1,53 @@
+"""`bench`'s rows as a picture: speed against M, with the hardware's limit drawn in."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+
+from mxfp4_linear.tools.bench import BF16, OURS, READ_FLOOR, Row
+
+_COLUMNS = 2
+
+
+def plot(rows: Sequence[Row], path: str | os.PathLike[str], device_name: str) -> None:
+    """One panel for each weight shape. Speed is relative to the unquantized product's."""
+    from matplotlib.figure import Figure
+
+    by_weight: dict[tuple[int, int], list[Row]] = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.shape.m):
+        by_weight[row.shape.n, row.shape.k].append(row)
+    columns = min(len(by_weight), _COLUMNS)
+    lines = -(-len(by_weight) // columns)
+    figure = Figure(figsize=(5.5 * columns, 3.6 * lines), layout="constrained")
+    names = [
+        OURS,
+        *sorted({n for row in rows for n in row.microseconds} - {OURS, BF16, READ_FLOOR}),
+    ]
+    for place, ((n, k), panel) in enumerate(by_weight.items(), 1):
+        axes = figure.add_subplot(lines, columns, place)
+        tokens = [row.shape.m for row in panel]
+        times = [row.microseconds for row in panel]
+        axes.plot(tokens, [t[BF16] / _limit(row, rows) for t, row in zip(times, panel, strict=True)],
+                  "k_--", linewidth=1, label="limit: read floor, or bf16's best FLOP/s")  # fmt: skip
+        for name in names:
+            speeds = [t[BF16] / t.get(name, float("nan")) for t in times]
+            axes.plot(tokens, speeds, "o-", markersize=3, linewidth=2.5 if name == OURS else 1,
+                      label=name)  # fmt: skip
+        axes.axhline(1, color="grey", linewidth=0.5)
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(tokens, map(str, tokens))
+        axes.set(title=f"N={n}, K={k}", xlabel="M (tokens)", ylabel="speed over bf16", ylim=0)
+    figure.axes[0].legend(fontsize="small")
+    figure.suptitle(device_name, parse_math=False)
+    figure.savefig(path, dpi=110)
+
+
+def _limit(row: Row, rows: Sequence[Row]) -> float:
+    """Weights must be read; and unless activations are quantized too, multiplied as bf16."""
+
+    def work(each: Row) -> int:
+        return each.shape.m * each.shape.n * each.shape.k
+
+    best_rate = max(work(each) / each.microseconds[BF16] for each in rows)
+    multiplying = work(row) / best_rate if row.activations == "bf16" else 0
+    return max(row.microseconds[READ_FLOOR], multiplying)

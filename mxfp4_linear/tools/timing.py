@@ -1,0 +1,78 @@
+"""Timing a product as serving meets it: weights cold, activations warm, no host in the way."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Weights = TypeVar("Weights")
+
+# Caches that torch does not report: the MI300 and MI350 series' Infinity Cache, and a CPU's L3.
+_AMD_CACHE_BYTES, _CPU_CACHE_BYTES = 256 << 20, 64 << 20
+_MAX_COPIES = 1024
+_WARM_UP_REPLAYS = 3
+
+
+def cold_copies(weights: Weights, size: int, device: torch.device) -> list[Weights]:
+    """So many copies of `size` bytes that each has left the cache when its turn comes again."""
+    if device.type == "cpu":
+        cache = _CPU_CACHE_BYTES
+    elif torch.version.hip:
+        cache = _AMD_CACHE_BYTES
+    else:
+        cache = torch.cuda.get_device_properties(device).L2_cache_size
+    count = min(max(-(-4 * cache // size), 2), _MAX_COPIES)
+    return [weights, *(copy.deepcopy(weights) for _ in range(count - 1))]
+
+
+class Replay:
+    """`run` on each of `copies` in turn: a captured graph on a GPU, a loop on the CPU."""
+
+    def __init__(self, run: Callable[[Any], Tensor], copies: Sequence[Any], least_calls: int = 24):
+        self.run, self.calls = run, [*copies] * -(-least_calls // len(copies))
+        self.result = run(copies[0])  # compiles, which cannot happen during capture
+        self.graph = torch.cuda.CUDAGraph() if self.result.is_cuda else None
+        if self.graph:
+            with torch.cuda.graph(self.graph):
+                self._call_all()
+
+    def microseconds(self, replays: int = 25) -> float:
+        """The median time of one call. Afterwards `result` holds what the last call gave."""
+        self.result.fill_(float("nan"))
+        seconds = self._gpu_seconds(self.graph, replays) if self.graph else self._cpu_seconds()
+        return seconds * 1e6 / len(self.calls)
+
+    def _call_all(self) -> None:
+        for weights in self.calls:
+            self.result = self.run(weights)
+
+    def _cpu_seconds(self) -> float:
+        start = time.perf_counter()
+        self._call_all()
+        return time.perf_counter() - start
+
+    @staticmethod
+    def _gpu_seconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_WARM_UP_REPLAYS + replays)]
+        for mark in marks:
+            graph.replay()
+            mark.record()
+        torch.cuda.synchronize()
+        spans = zip(marks[_WARM_UP_REPLAYS - 1 :], marks[_WARM_UP_REPLAYS:], strict=False)
+        return statistics.median(start.elapsed_time(end) for start, end in spans) / 1e3
+
+
+def host_microseconds(call: Callable[[], Any], calls: int = 200) -> float:
+    """What one eager call costs the CPU, while the GPU's queue has room."""
+    turns = []
+    for _ in range(9):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        turns.append((time.perf_counter() - start) * 1e6 / calls)
+    return statistics.median(turns)

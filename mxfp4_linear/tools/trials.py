@@ -1,0 +1,147 @@
+"""Compiling and timing plans in other processes, so that a plan that crashes costs only itself."""
+
+import functools
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from mxfp4_linear import backends
+from mxfp4_linear.backends.launch import compile_only
+from mxfp4_linear.linear import MXFP4Linear
+from mxfp4_linear.planning import Plan, Problem
+from mxfp4_linear.tools import timing
+from mxfp4_linear.tools.workload import Mismatch, Tokens, Workload
+from weight_tools.codec import quantize
+
+_TRIAL_SECONDS = 120
+_LEAST_CALLS = 4
+
+
+class Outcome(NamedTuple):
+    microseconds: float | None
+    rejection: str | None = None
+
+
+@dataclass
+class _Worker:
+    """A pool of processes that is replaced when one of them dies."""
+
+    size: int
+    setup: Callable[[], None] | None
+    pool: ProcessPoolExecutor | None = None
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        if self.pool is None:
+            context = multiprocessing.get_context("spawn")
+            self.pool = ProcessPoolExecutor(self.size, context, self.setup)
+        return self.pool.submit(function, *arguments)
+
+    def stop(self) -> None:
+        if self.pool:
+            for process in list(self.pool._processes.values()):
+                process.kill()  # one may hang on the GPU
+            self.pool.shutdown(cancel_futures=True)
+            self.pool = None
+
+
+class Trials:
+    """Many processes fill Triton's disk cache, and one times plans. `setup` runs first in each."""
+
+    def __init__(self, device: torch.device, jobs: int, setup: Callable[[], None] | None = None):
+        self.device = device
+        self._compilers, self._timer = _Worker(jobs, setup), _Worker(1, setup)
+        self._compiling: dict[tuple[Problem, Plan], Future[None]] = {}
+
+    def __enter__(self) -> Self:
+        self._timer.submit(_start, self.device)
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._compilers.stop()
+        self._timer.stop()
+
+    def compile_soon(self, problem: Problem, plan: Plan) -> None:
+        if plan.warps and (problem, plan) not in self._compiling:  # a library's path has no warps
+            job = _compile, self.device, problem, plan
+            try:
+                self._compiling[problem, plan] = self._compilers.submit(*job)
+            except BrokenProcessPool:
+                self._compilers.stop()
+                self._compiling[problem, plan] = self._compilers.submit(*job)
+
+    def time(self, problem: Problem, plan: Plan, replays: int) -> Outcome:
+        if compiling := self._compiling.get((problem, plan)):
+            compiling.exception()  # only waits: the trial meets the same error and reports it
+        try:
+            trial = self._timer.submit(_time, self.device, problem, plan, replays)
+            outcome: Outcome = trial.result(_TRIAL_SECONDS)
+            return outcome
+        except Exception as error:
+            self._timer.stop()  # after a fault on the GPU, its process cannot use it again
+            reason = "it hung" if isinstance(error, TimeoutError) else f"it crashed: {error!r}"
+            return Outcome(None, reason)
+
+
+def _start(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+
+
+def _compile(device: torch.device, problem: Problem, plan: Plan) -> None:
+    _start(device)
+    backend = backends.backend_of(backends.detect(device))
+    # Nothing runs, so any tensors of the right types will do.
+    codes, scales = (t.to(device) for t in backend.layout.shuffle(quantize(torch.zeros(1, 1))))
+    x, y = (
+        torch.empty(problem.m, width, dtype=torch.bfloat16, device=device)
+        for width in (problem.k, problem.n)
+    )
+    with compile_only():
+        backend.runner(problem, plan)(x, codes, scales, None, None, y)
+
+
+@torch.inference_mode()
+def _time(device: torch.device, problem: Problem, plan: Plan, replays: int) -> Outcome:
+    from triton import TritonError
+
+    _start(device)
+    tokens, copies = _prepared(device, problem)
+    try:
+        with compile_only() as kernels:
+            tokens.forced(plan)(copies[0])
+        if spilling := [kernel.name for kernel in kernels if _spills(kernel)]:
+            return Outcome(None, f"{spilling[0]} spills registers")
+        replay = timing.Replay(tokens.forced(plan), copies, _LEAST_CALLS)
+        microseconds = replay.microseconds(replays)
+        tokens.check(replay.result)
+    except (Mismatch, TritonError) as error:
+        return Outcome(None, f"{type(error).__name__}: {error}")
+    return Outcome(microseconds)
+
+
+def _spills(kernel: Any) -> bool:
+    kernel[1, 1, 1]  # loads it, which is when Triton learns this
+    return bool(kernel.n_spills)
+
+
+@functools.lru_cache(maxsize=1)
+def _prepared(device: torch.device, problem: Problem) -> tuple[Tokens, list[MXFP4Linear]]:
+    workload, copies = _weights(device, problem.n, problem.k, problem.activations)
+    return workload.tokens(problem.m), copies
+
+
+@functools.lru_cache(maxsize=1)
+def _weights(
+    device: torch.device, n: int, k: int, activations: str
+) -> tuple[Workload, list[MXFP4Linear]]:
+    workload = Workload(n, k, device, activations)
+    size = workload.layer.codes.nbytes + workload.layer.scales.nbytes
+    return workload, timing.cold_copies(workload.layer, size, device)

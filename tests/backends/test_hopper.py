@@ -1,0 +1,211 @@
+"""The Hopper and portable backends on a GPU. The layer's own tests run there too."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+
+from mxfp4_linear import MXFP4Linear, backends, planning
+from mxfp4_linear.planning import Plan, devices, hopper, tables
+from mxfp4_linear.tools.workload import Workload
+from weight_tools import MXFP4Tensor, dequantize
+
+pytestmark = pytest.mark.gpu
+SM90 = devices.family_named("sm90")
+
+
+@pytest.fixture(autouse=True)
+def needs_hopper():
+    if backends.detect(torch.device("cuda")) != SM90:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
+def portable(monkeypatch):
+    monkeypatch.setattr(backends, "detect", lambda device: devices.PORTABLE)
+
+
+def run(tokens, plan):
+    tokens.check(tokens.forced(plan)(tokens.workload.layer))
+
+
+def one_plan_a_path(problem):
+    return planning.best_of_each_kind(planning.ranked(problem, SM90))
+
+
+@pytest.mark.parametrize("tile", hopper.TILES, ids=lambda tile: "-".join(map(str, tile)))
+@pytest.mark.parametrize(("n", "k", "split_k"), [(1000, 2920, 3), (34816, 8192, 1)])
+def test_every_tile_on_a_ragged_and_a_long_shape(tile, n, k, split_k):
+    path, block_m, block_n, block_k, warps = tile
+    tokens = Workload(n, k, "cuda", bias=True).tokens(block_m + 1 + block_m // 3)
+    plans = (Plan(path, block_m, block_n, block_k, split_k, warps, depth) for depth in (4, 3))
+    run(tokens, next(plan for plan in plans if hopper.allows(tokens.problem, plan)))
+
+
+def shipped_shapes():
+    path = tables.SHIPPED / "sm90.json"
+    return sorted(tables.read_table(path).by_shape) if path.exists() else []
+
+
+@pytest.mark.parametrize(("n", "k"), shipped_shapes())
+def test_every_shipped_entry(n, k):
+    workload = Workload(n, k, "cuda")
+    for entry in tables.in_force().entries(SM90, n, k):
+        for m in set(entry.m):
+            tokens = workload.tokens(m)
+            assert planning.choose(tokens.problem, SM90) == entry.plan
+            tokens.check(workload.layer(tokens.x))
+
+
+@pytest.mark.parametrize("k", [96, 640, 2880, 3696])
+@pytest.mark.parametrize("split_k", [2, 7, 16])
+def test_splits_that_run_past_k(k, split_k):
+    tokens = Workload(200, k, "cuda").tokens(9)
+    for plan in one_plan_a_path(tokens.problem):
+        if plan.split_k == 1:
+            run(tokens, replace(plan, split_k=split_k))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("m", [5, 70])
+def test_every_path_keeps_wider_inputs_exact(dtype, m):
+    tokens = Workload(300, 1500, "cuda", dtype=dtype, bias=True).tokens(m)
+    for plan in one_plan_a_path(tokens.problem):
+        run(tokens, plan)
+
+
+def test_both_sides_of_every_switch():
+    workload = Workload(1536, 1024, "cuda", bias=True)
+    plans = planning.distinct_plans(workload.tokens(4096).problem, SM90)
+    assert len({plan.path for plan in plans}) > 1
+    for m in {m for first in plans.values() for m in (first - 1, first)}:
+        tokens = workload.tokens(m)
+        tokens.check(workload.layer(tokens.x))
+
+
+@pytest.mark.parametrize("scales", [range(129), range(100, 200), range(125, 253)], ids=str)
+def test_every_code_at_every_scale(scales):
+    codes = torch.arange(256, dtype=torch.uint8, device="cuda").repeat(len(scales), 1)
+    exponents = torch.tensor(scales, dtype=torch.uint8, device="cuda")[:, None].repeat(1, 16)
+    q = MXFP4Tensor(codes, exponents, (len(scales), 512))
+    layer = MXFP4Linear(q)
+    assert layer.spec.family == "sm90"
+    assert torch.equal(layer.dequantize(), dequantize(q))
+    identity = torch.eye(512, dtype=torch.bfloat16, device="cuda")
+    for rows in 4, 16, 512:
+        y = torch.cat([layer(x) for x in identity.split(rows)])
+        assert torch.equal(y.T.float(), dequantize(q))
+
+
+def test_an_extreme_spread_of_scales_takes_the_portable_kernel(notices):
+    codes = torch.randint(256, (253, 32), dtype=torch.uint8, device="cuda")
+    scales = torch.arange(253, dtype=torch.uint8, device="cuda")[:, None].repeat(1, 2)
+    q = MXFP4Tensor(codes, scales, (253, 64))
+    layer = MXFP4Linear(q)
+    assert "portable kernel: its scales span" in notices.text
+    identity = torch.eye(64, dtype=torch.bfloat16, device="cuda")
+    assert torch.equal(layer(identity).T.float(), dequantize(q))
+    assert torch.equal(layer.dequantize(), dequantize(q))
+
+
+@pytest.mark.usefixtures("portable")
+@pytest.mark.parametrize(
+    ("activations", "dtype"),
+    [("bf16", torch.bfloat16), ("bf16", torch.float32), ("mxfp4", torch.float16)],
+)
+def test_every_portable_plan(activations, dtype):
+    tokens = Workload(203, 2101, "cuda", activations, dtype, bias=True).tokens(37)
+    for plan in planning.ranked(tokens.problem, devices.PORTABLE):
+        if plan.split_k in (1, 8):
+            run(tokens, plan)
+
+
+@pytest.mark.parametrize(("n", "k"), [(32768, 64), (64, 32768)])
+@pytest.mark.parametrize("path", [*sorted({tile[0] for tile in hopper.TILES}), "portable"])
+@pytest.mark.xdist_group("large")
+def test_more_than_2_to_the_31_elements(n, k, path, request, monkeypatch):
+    if path == "portable":
+        request.getfixturevalue("portable")
+    else:
+        tile = max(tile for tile in hopper.TILES if tile[0] == path)
+        plan = Plan(*tile[:4], 1, tile[4], 3)
+        monkeypatch.setattr(planning, "choose", lambda problem, family: plan)
+    from mxfp4_linear import use_table
+
+    use_table()  # forgets the plans of earlier calls
+    tokens = Workload(n, k, "cuda").tokens(1021)
+    y = tokens.workload.layer(tokens.x.repeat(65, 1))
+    assert y.shape[0] * max(n, k) > 2**31
+    for rows in y.split(1021):
+        tokens.check(rows)
+    del y, rows
+    use_table()
+    torch.cuda.empty_cache()
+
+
+def test_split_k_repeats_bit_for_bit():
+    tokens = Workload(2112, 7168, "cuda", dtype=torch.float32).tokens(16)
+    for plan in one_plan_a_path(tokens.problem):
+        forced, layer = tokens.forced(plan), tokens.workload.layer
+        first = forced(layer)
+        assert all(torch.equal(forced(layer), first) for _ in range(100))
+
+
+def test_graphs_and_streams_share_no_workspace():
+    workload = Workload(512, 14336, "cuda")
+    layer, inputs = workload.layer, [workload.tokens(4) for _ in range(2)]
+    assert planning.choose(inputs[0].problem, SM90).split_k > 1
+    layer(inputs[0].x)
+    graphs, results = [torch.cuda.CUDAGraph() for _ in inputs], []
+    for graph, tokens in zip(graphs, inputs, strict=True):
+        with torch.cuda.graph(graph):
+            results.append([layer(tokens.x) for _ in range(50)])
+    large = workload.tokens(512)
+    large.check(layer(large.x))
+    for graph, tokens, ys in zip(graphs, inputs, results, strict=True):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(20):
+                graph.replay()
+                ys.append(layer(tokens.x))
+    torch.cuda.synchronize()
+    for tokens, ys in zip(inputs, results, strict=True):
+        for y in ys:
+            tokens.check(y)
+
+
+@pytest.mark.parametrize("activations", ["bf16", "mxfp4"])
+@pytest.mark.parametrize("m", [2, 16, 200])
+def test_a_kernel_that_starts_early_waits_for_its_input(activations, m):
+    layer = Workload(4096, 4096, "cuda", activations).layer
+    x = torch.randn(m, 4096, device="cuda").bfloat16()
+
+    def chain(between):
+        y = x
+        for _ in range(8):
+            y = layer(y)
+            between()
+        return y
+
+    expected = chain(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(y, expected) and y.isfinite().all()
+
+
+def test_traffic_compiles_nothing_after_warm_up(monkeypatch):
+    layer, compiled = Workload(1408, 1216, "cuda", "mxfp4", bias=True).layer, []
+    monkeypatch.setattr(
+        triton.knobs.runtime,
+        "jit_post_compile_hook",
+        lambda **about: compiled.append(about["repr"]),
+    )
+    layer.warm_up(4096)
+    assert compiled
+    compiled.clear()
+    x = torch.randn(4096, 1216, device="cuda").bfloat16()
+    for m in range(1, 4097):
+        layer(x[:m])
+    assert not compiled

@@ -1,0 +1,71 @@
+"""What can be known of the NVIDIA kernels without a GPU: they compile, and to the intended code."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from mxfp4_linear.backends import backend_of, steps
+from mxfp4_linear.planning import Plan, Problem, devices, hopper, hopper_tiles, ranked
+from tests.backends.offline import compile_plan, compiling_for, main_loop, resources
+
+SAMPLE = hopper.TILES[::12]
+
+
+@pytest.mark.parametrize(
+    "tile",
+    [
+        tile if tile in SAMPLE else pytest.param(tile, marks=pytest.mark.slow)
+        for tile in hopper.TILES
+    ],
+    ids=lambda tile: "-".join(map(str, tile)),
+)
+def test_weights_are_decoded_in_registers_and_nothing_spills(tile):
+    path, block_m, block_n, block_k, warps = tile
+    problem = Problem(block_m, 5008, 12296, bias_dtype="bfloat16")
+    plan = Plan(path, block_m, block_n, block_k, 1, warps, 3)
+    (kernel,) = compile_plan(problem, plan)
+    assert resources(kernel)["STACK"] == 0
+    assert kernel.metadata.shared <= hopper_tiles.shared_bytes(problem, plan)
+    opcodes = Counter(text.split()[0].partition(".")[0] for text in main_loop(kernel))
+    assert opcodes["HMMA" if path == hopper_tiles.DECODE else "HGMMA"]
+    assert not opcodes.keys() & {"SHFL", "STS"}
+
+
+@pytest.mark.parametrize(
+    ("activations", "dtype", "transform"),
+    [
+        ("mxfp4", "bfloat16", torch.empty(32, 32)),
+        ("mxfp8", "float16", torch.empty(8, 128, 128, dtype=torch.bfloat16)),
+        ("bf16", "float32", torch.empty(256, 4, 4)),
+    ],
+)
+@pytest.mark.parametrize(("family", "capability"), [("sm90", 90), ("portable", 80)])
+def test_staged_calls_compile(activations, dtype, transform, family, capability):
+    problem = Problem(20, 300, 1024, activations, dtype, dtype, transform.shape[-1])
+    plan = ranked(problem, devices.family_named(family))[0]
+    kernels = compile_plan(problem, plan, family, capability, transform)
+    assert kernels[0].name == "stage_kernel" and len(kernels) == 2 + (plan.split_k > 1)
+    assert all(resources(kernel)["STACK"] == 0 for kernel in kernels)
+
+
+@pytest.mark.parametrize(("family", "words"), [("sm90", torch.int32), ("portable", torch.uint8)])
+def test_dequantizing_is_one_kernel(family, words):
+    packed = torch.empty(16, dtype=words)
+    with compiling_for() as kernels:
+        backend_of(devices.family_named(family)).dequantize(packed, packed, 100, 1000)
+    assert [kernel.name for kernel in kernels] == ["dequantize_kernel"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((8, 8), torch.float32), ((16, 16), torch.float16), ((8, 32, 32), torch.bfloat16),
+     ((2, 128, 128), torch.float32)],
+)  # fmt: skip
+def test_block_transform_uses_the_matrix_cores_from_16(shape, dtype):
+    with compiling_for() as kernels:
+        steps.transform(
+            torch.empty(4, 256, dtype=dtype), torch.empty(shape, dtype=dtype), True, dtype
+        )
+    assert ("mma" in kernels[0].asm["ptx"]) == (shape[-1] >= 16)
+    assert kernels[0].metadata.shared <= hopper_tiles.SHARED_BYTES

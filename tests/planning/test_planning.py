@@ -1,0 +1,155 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mxfp4_linear import plan, planning, use_table
+from mxfp4_linear.planning import Problem, devices, tables
+
+ENTRY = {
+    "n": 1000, "k": 3000, "m": [3, 5], "activations": ["bf16"], "evidence": "timed",
+    "plan": {"path": "triton_decode", "block_m": 4, "block_n": 16, "block_k": 128, "split_k": 3,
+             "warps": 4, "stages": 2},
+}  # fmt: skip
+VERSION_1 = {"format_version": 1, "device": "H100", "entries": [ENTRY]}
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(content, encoding="utf-8"):
+        path = tmp_path / "my table.json"
+        text = content if isinstance(content, str) else json.dumps(content, indent=1)
+        path.write_text(text, encoding, newline="\r\n")
+        return path
+
+    yield write
+    use_table()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_users_table_covers_its_range_only(table, encoding):
+    use_table(table(VERSION_1, encoding))
+    sources = [plan(m, 1000, 3000, "h100").source for m in range(2, 7)]
+    assert sources == ["model", "table", "table", "table", "model"]
+    chosen = plan(4, 1000, 3000, "SM90")
+    assert (chosen.split_k, chosen.evidence) == (3, "timed")
+    assert plan(4, 1000, 3000, "h100", "mxfp4").source == "model"
+    assert plan(4, 1000, 3000, "h100", batch_invariant=True).split_k == 1
+    assert plan(4, 1000, 3000, "mi355x", "bf16").source == "model"
+    starts = planning.distinct_plans(Problem(64, 1000, 3000), devices.family_named("h100"))
+    assert starts[chosen] == 3
+
+
+def test_the_environment_can_name_the_table(table, monkeypatch):
+    monkeypatch.setenv("MXFP4_LINEAR_TABLE", str(table(VERSION_1)))
+    assert plan(4, 1000, 3000, "h100").source == "table"
+
+
+def test_an_entry_that_the_device_cannot_run_is_ignored_aloud(table, notices):
+    use_table(table(VERSION_1 | {"entries": [ENTRY | {"plan": ENTRY["plan"] | {"block_k": 96}}]}))
+    assert plan(4, 1000, 3000, "h100").source == "model"
+    assert "ignoring the tuned entry for N=1000, K=3000" in notices.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps(VERSION_1)[:-9], "Invalid JSON"),
+        ("", "Invalid JSON"),
+        (VERSION_1 | {"format_version": 2}, "reads version 1, not 2"),
+        (VERSION_1 | {"device": "h1000"}, "unknown device 'h1000'"),
+        (VERSION_1 | {"entries": [ENTRY | {"m": [5, 3]}]}, r"entries\.0\.m: .* above the last"),
+        (VERSION_1 | {"entries": [ENTRY | {"plan": {"path": "x", "splitk": 2}}]}, "splitk"),
+        (" " * (tables.MAX_TABLE_BYTES + 1), "over the 16 MiB limit"),
+    ],
+    ids=range(7),
+)
+def test_a_damaged_table_is_named(table, content, message):
+    with pytest.raises(ValueError, match=f"my table.json .*{message}"):
+        use_table(table(content))
+
+
+def test_utf_16_is_named(table):
+    with pytest.raises(ValueError, match="save the tuned table as UTF-8"):
+        use_table(table(VERSION_1, "utf-16"))
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(field=st.sampled_from([*ENTRY, *ENTRY["plan"]]), data=st.data())
+def test_any_value_in_a_table_gives_a_plan_or_a_clear_error(tmp_path_factory, field, data):
+    value = data.draw(
+        st.none() | st.integers() | st.text(max_size=3) | st.lists(st.integers(-1, 9))
+    )
+    change = {field: value} if field in ENTRY else {"plan": ENTRY["plan"] | {field: value}}
+    path = tmp_path_factory.getbasetemp() / "fuzzed.json"
+    path.write_text(json.dumps(VERSION_1 | {"entries": [ENTRY | change]}))
+    try:
+        use_table(path)
+    except ValueError as error:
+        assert "is not a valid tuned table" in str(error)
+    else:
+        assert plan(4, 1000, 3000, "h100").block_k % 64 == 0
+    finally:
+        use_table()
+
+
+@pytest.mark.parametrize("path", sorted(tables.SHIPPED.glob("*.json")), ids=lambda path: path.stem)
+def test_every_shipped_entry_is_used_and_can_be_switched_off(path, table):
+    shipped = tables.read_table(path)
+    assert shipped.device == path.stem
+    assert (
+        tables.Table.model_validate_json(shipped.to_json()).by_shape.keys()
+        == shipped.by_shape.keys()
+    )
+    for entry in shipped.entries:
+        for m in entry.m:
+            chosen = plan(m, entry.n, entry.k, path.stem, entry.activations[0])
+            assert (chosen, chosen.source) == (entry.plan, "table")
+    use_table(shipped=False)
+    assert plan(m, entry.n, entry.k, path.stem, entry.activations[0]).source == "model"
+
+
+@settings(derandomize=True, deadline=None, max_examples=120)
+@given(
+    m=st.integers(0, 70) | st.integers(0, 50_000),
+    n=st.integers(1, 60_000),
+    k=st.integers(1, 60_000),
+    device=st.sampled_from(["h100", "a100", "cpu"]),
+    activations=st.sampled_from(["bf16", "mxfp4"]),
+    dtype=st.sampled_from(["bfloat16", "float16", "float32"]),
+    invariant=st.booleans(),
+)
+def test_every_problem_has_a_plan_that_its_device_allows(
+    m, n, k, device, activations, dtype, invariant
+):
+    chosen = plan(m, n, k, device, activations, dtype=dtype, batch_invariant=invariant)
+    problem = Problem(max(m, 1), n, k, activations, dtype, batch_invariant=invariant)
+    assert planning.planner(devices.family_named(device)).allows(problem, chosen)
+
+
+def test_an_untuned_shape_is_planned_in_silence_with_few_kernels(notices):
+    plans = {plan(m, 5000, 7000, "h100") for m in range(1, 4097)}
+    assert {each.source for each in plans} == {"model"}
+    assert 3 < len(plans) < len(planning.BUCKETS)
+    assert not notices.records
+
+
+def test_hopper_splits_a_long_k_only_when_the_gpu_would_idle():
+    assert plan(16, 512, 28672, "h100").split_k > 1
+    assert plan(4096, 8192, 28672, "h100").split_k == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((1, 8, 8, "tpu"), "unknown device 'tpu': choose from gfx950, mi355x"),
+        ((1, 8, 8, "h100", "int8"), "unknown activations 'int8'"),
+        ((-1, 8, 8, "h100"), "M cannot be negative"),
+        ((1, 0, 8, "h100"), "N=0, K=8 is out of range"),
+        ((1, 2**17, 2**17, "h100"), "N x K at most 4,000,000,000"),
+    ],
+)
+def test_mistakes_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        plan(*arguments)

@@ -1,0 +1,119 @@
+"""The tuner, on the emulated MI355X where there is no GPU. Its times there mean nothing."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from mxfp4_linear import backends, cli, plan, planning, use_table
+from mxfp4_linear.planning import Problem, devices, tables
+from mxfp4_linear.tools import timing, trials
+from mxfp4_linear.tools.shapes import Shape
+from mxfp4_linear.tools.tune import shortlist, tune
+from tests.gfx950.emulation import emulated
+
+SHAPE = Shape(4, 64, 1024)
+GFX950 = devices.family_named("gfx950")
+_in_worker = ExitStack()
+
+
+def emulate_with_faults():
+    """In a worker: the first plan of the shortlist kills it, and the second is wrong."""
+    _in_worker.enter_context(emulated())
+    timing._MAX_COPIES, trials._LEAST_CALLS = 2, 1
+    crashing, wrong, *_ = shortlist(Problem(*SHAPE, "mxfp4"), GFX950, 2)
+    backend = backends.backend_of(GFX950)
+    right = backend.runner
+
+    def runner(problem, chosen):
+        if chosen == crashing:
+            os.abort()
+        run = right(problem, chosen)
+        return run if chosen != wrong else lambda *operands: (run(*operands), operands[-1].neg_())
+
+    backend.runner = runner
+
+
+@pytest.fixture
+def path(tmp_path):
+    yield tmp_path / "table.json"
+    use_table()
+
+
+def test_survives_bad_plans_writes_a_table_and_resumes(path):
+    options = {"candidates": 3, "jobs": 1, "worker_setup": emulate_with_faults}
+    with emulated():
+        (result,) = tune([SHAPE], path, "cpu", **options)
+        assert tune([SHAPE, SHAPE._replace(m=3)], path, "cpu", **options) == []
+    crashing, wrong, sound = shortlist(Problem(*SHAPE, "mxfp4"), GFX950, 3)
+    assert "crashed" in result.rejected[crashing] and "wrong" in result.rejected[wrong]
+    use_table(path)
+    chosen = plan(*SHAPE, "mi355x")
+    assert (chosen, chosen.source, chosen.evidence) == (sound, "table", "timed")
+    assert plan(*SHAPE, "mi355x", "mxfp8").source == "model"
+
+
+def test_the_shortlist_tries_every_path_split_and_fused():
+    problem = Problem(64, 2048, 4096, "mxfp4")
+    plans = shortlist(problem, GFX950, 12)
+    assert len(set(plans)) == 12 and plans[0] == planning.ranked(problem, GFX950)[0]
+    assert {each.path for each in plans} >= {"triton_decode", "aiter_asm"}
+    assert {each.fused for each in plans} == {each.split_k > 1 for each in plans} == {False, True}
+
+
+WRITER = """
+import sys
+from pathlib import Path
+from mxfp4_linear.planning import Plan, devices
+from mxfp4_linear.tools import tune
+family = devices.family_named("sm90")
+print(flush=True), input()
+for n in range(1, 41):
+    result = tune.Tuned(tune.Shape(1, n, int(sys.argv[2])))
+    tune._update(Path(sys.argv[1]), family, tune._entry(result, Plan("x"), family, "bf16"))
+"""
+
+
+def test_two_runs_at_once_lose_nothing(path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    runs = [subprocess.Popen([sys.executable, "-c", WRITER, path, k], **pipes) for k in "12"]
+    for run in runs:
+        run.stdout.readline()
+    for run in runs:
+        run.stdin.write(b"\n")
+    assert [run.wait() for run in runs] == [0, 0]
+    assert len(tables.read_table(path).entries) == 80
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format_version": 1, "device": "h100", "entries": []}', "tuned for sm90, and this dev"),
+        ("my notes", "not a valid tuned table"),
+    ],
+)
+def test_another_file_is_left_as_it_is(path, content, message):
+    path.write_text(content)
+    with emulated(), pytest.raises(ValueError, match=message):
+        tune([SHAPE], path, "cpu")
+    assert path.read_text() == content
+
+
+def test_a_table_for_another_device_is_reported_at_run_time(path, notices):
+    from mxfp4_linear import MXFP4Linear
+
+    path.write_text('{"format_version": 1, "device": "h100", "entries": []}')
+    use_table(path)
+    MXFP4Linear.from_linear(torch.nn.Linear(32, 8))(torch.ones(32))
+    assert "is tuned for sm90, so it is not used on cpu" in notices.text
+
+
+@pytest.mark.gpu
+def test_the_command_on_a_gpu(path):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["tune", "--shape=4,1000,3000", "--candidates=3", "--jobs=1", f"--output={path}"])
+    use_table(path)
+    assert plan(3, 1000, 3000, backends.detect(torch.device("cuda")).name).source == "table"
