@@ -9,6 +9,7 @@ from mxfp4_linear.kernels.amd.layout import load_codes
 from mxfp4_linear.planning.amd.chips import DECODE
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950.emulation import compiling
+from tests.gfx950.hazards import hazards
 
 SCALED_MFMA = "v_mfma_scale_f32_16x16x128_f8f6f4"
 
@@ -38,6 +39,7 @@ def defects(arch, problem, plan, transform=None):
     for launch in compile_plan(arch, problem, plan, transform):
         if launch.code.spills or launch.code.scratch_bytes:
             found.append(f"{launch.name} spills {launch.code.spills} registers")
+        found += hazards(launch.code.reachable)
         if launch.name != "gemm_kernel":
             continue
         is_scaled = launch.constants["ACTIVATIONS"] != "bf16"

@@ -15,6 +15,8 @@ from mxfp4_linear.planning.devices import family_named
 from tests.gfx950 import plans, shapes
 from tests.gfx950.cases import Case
 from tests.gfx950.compiled import compile_plan, defects, weight_loads
+from tests.gfx950.hazards import hazards
+from tests.gfx950.interpreter.assembly import parse_assembly
 
 SETTINGS = {
     "mxfp4": ("gfx950", "mxfp4", ()),
@@ -98,6 +100,18 @@ def test_defects_are_noticed():
         defects("gfx942", problem, plans.decode("bf16", block_m=64, block_k=1024, warps=8))
     narrow = compile_plan("gfx950", problem, plans.prefill("bf16", block_n=16, block_k=64))
     assert weight_loads(narrow[-1]) - {"buffer_load_dwordx4"}
+
+
+@pytest.mark.parametrize(("padding", "count"), [("", 2), ("s_nop 1", 1), ("s_nop 11", 0)])
+def test_missing_wait_states_are_noticed(padding, count):
+    program = f"""
+        v_mfma_f32_16x16x32_bf16 v[0:3], v[4:7], v[8:11], v[12:15]
+        {padding}
+        v_cvt_scalef32_pk_fp4_bf16 v12, v20, v21
+        {padding}
+        v_mov_b32_dpp v22, v12 row_shr:1 row_mask:0xf bank_mask:0xf
+    """
+    assert len(hazards(parse_assembly(program))) == count
 
 
 @pytest.mark.parametrize("shape", AITER_INSTRUCTIONS, ids=str)

@@ -12,7 +12,7 @@ from mxfp4_linear import backends, planning
 from mxfp4_linear.planning import Problem
 from mxfp4_linear.planning.amd.chips import ASM, HARDWARE_CONVERSION
 from mxfp4_linear.planning.devices import family_named
-from mxfp4_linear.tools.workload import REFERENCE_SHAPES
+from mxfp4_linear.tools.shapes import REFERENCE_SHAPES
 from tests.gfx950 import plans
 from tests.gfx950.cases import Case, block_matrices
 from weight_tools import dequantize

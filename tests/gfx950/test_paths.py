@@ -11,7 +11,7 @@ from mxfp4_linear import planning
 from mxfp4_linear.planning.amd import tiles
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, PREFILL
 from mxfp4_linear.planning.devices import family_named
-from mxfp4_linear.tools.workload import REFERENCE_SHAPES
+from mxfp4_linear.tools.shapes import REFERENCE_SHAPES
 from tests.gfx950 import oracle, plans
 from tests.gfx950.cases import Case
 from tests.gfx950.emulation import emulated

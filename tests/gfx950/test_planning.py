@@ -98,10 +98,8 @@ def test_an_asm_tile_follows_m_within_a_bucket():
 
 def test_a_users_table_is_followed_unless_its_plan_would_go_wrong(tmp_path, notices):
     good, trap = plans.decode(split_k=3), plans.asm(256, 256)
-    entries = [
-        {"n": 4000, "k": 4096, "m": m, "activations": ["mxfp4"], "plan": asdict(p), "evidence": "timed"}
-        for m, p in (([1, 8], good), ([9, 4096], trap))
-    ]  # fmt: skip
+    common = {"n": 4000, "k": 4096, "activations": ["mxfp4"], "evidence": "timed"}
+    entries = [common | {"m": m, "plan": asdict(p)} for m, p in (([1, 8], good), ([9, 4096], trap))]
     path = tmp_path / "mine.json"
     path.write_text(json.dumps({"format_version": 1, "device": "mi355x", "entries": entries}))
     use_table(path)
