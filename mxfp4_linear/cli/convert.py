@@ -20,7 +20,7 @@ def command(
     calibration: Annotated[
         Path | None, Option(help="UTF-8 text to fit the weights to (GPTQ).", metavar="TEXTFILE")
     ] = None,
-    windows: options.Windows = 64,
+    windows: options.Windows = 32,
     window_size: options.WindowSize = None,
     mxfp8_share: Annotated[float, Option(help=_SHARE + "to run with mxfp8 activations.")] = 0.0,
     unquantized_share: Annotated[float, Option(help=_SHARE + "to leave unquantized.")] = 0.0,
@@ -70,16 +70,4 @@ def _summarize(report: "Report") -> None:
     console.show_table(("MXFP4", "layers", "activations", "transform", "relative error"), rows)
     if report.worst:
         console.show(f"Worst: {report.worst.name}, {report.worst.error:.3f}")
-    by_reason: dict[str, list[str]] = {}
-    for kept in report.unquantized:
-        by_reason.setdefault(kept.reason, []).append(kept.name)
-    console.show()
-    console.show_table(
-        ("unquantized", "layers", "reason"),
-        [
-            (pattern, len(same), reason)
-            for reason, names in by_reason.items()
-            for pattern, same in console.by_pattern(names).items()
-        ],
-    )
-    console.show()
+    console.show_unquantized({kept.name: kept.reason for kept in report.unquantized})

@@ -18,7 +18,7 @@ def convert(
     dest: Location,
     *,
     calibration: Location | None = None,
-    windows: int = 64,
+    windows: int = 32,
     window_size: int | None = None,
     device: torch.device | str = "auto",
     dry_run: bool = False,

@@ -70,20 +70,19 @@ def evaluate(
     )
     if not quantized.can_generate() or quantized.config.is_encoder_decoder:
         raise ValueError(f"{type(quantized).__name__} is not a causal language model")
-    exact = source and assemble(source, {}, target, dtype)
+    exact = assemble(source, {}, target, dtype) if source else None
     scores, errors = [], []
     for done, window in enumerate(tokens, 1):
         score, error = _score(quantized, exact, window)
         scores.append(score)
         errors.append(error)
         progress("Evaluating", done, len(tokens))
-    means = {key: _mean([score[key] for score in scores]) for key in scores[0]}
-    absent = None, None
+    figures: dict[str, Any] = {}
+    for key in "perplexity", "reference_perplexity", "kl", "top1_agreement":
+        values = [score[key] for score in scores if key in score]
+        figures[key], figures[f"{key}_se"] = _summary(values, is_log=key.endswith("perplexity"))
     return Evaluation(
-        *_perplexity(*means["loss"]),
-        *(_perplexity(*means["reference_loss"]) if exact else absent),
-        *means.get("kl", absent),
-        *means.get("agreement", absent),
+        **figures,
         error_by_layer=torch.tensor(errors).mean(0).tolist(),
         windows=tokens.shape[0],
         window_size=tokens.shape[1],
@@ -112,12 +111,12 @@ def _score(
     model: nn.Module, reference: nn.Module | None, window: Tensor
 ) -> tuple[dict[str, float], list[float]]:
     got, states = _predict(model, window)
-    score = {"loss": nn.functional.nll_loss(got, window[1:]).item()}
+    score = {"perplexity": nn.functional.nll_loss(got, window[1:]).item()}
     if reference is None:
         return score, []
     want, exact_states = _predict(reference, window)
-    score["reference_loss"] = nn.functional.nll_loss(want, window[1:]).item()
-    score["agreement"] = (got.argmax(-1) == want.argmax(-1)).float().mean().item()
+    score["reference_perplexity"] = nn.functional.nll_loss(want, window[1:]).item()
+    score["top1_agreement"] = (got.argmax(-1) == want.argmax(-1)).float().mean().item()
     score["kl"] = got.neg_().add_(want).mul_(want.exp_()).sum(-1).mean().item()
     if [state.shape for state in states] != [state.shape for state in exact_states]:
         return score, []
@@ -132,11 +131,12 @@ def _predict(model: nn.Module, window: Tensor) -> tuple[Tensor, tuple[Tensor, ..
     return output.logits[0, :-1].float().log_softmax(-1), output.hidden_states[1:]
 
 
-def _mean(values: list[float]) -> tuple[float, float | None]:
+def _summary(values: list[float], is_log: bool) -> tuple[float | None, float | None]:
+    """The mean and its standard error. A perplexity is averaged as its logarithm."""
+    if not values:
+        return None, None
     samples = torch.tensor(values, dtype=torch.float64)
-    error = samples.std().item() / math.sqrt(len(values)) if len(values) > 1 else None
-    return samples.mean().item(), error
-
-
-def _perplexity(loss: float, error: float | None) -> tuple[float, float | None]:
-    return math.exp(loss), None if error is None else math.exp(loss) * error
+    mean = (samples.mean().exp() if is_log else samples.mean()).item()
+    if len(values) == 1:
+        return mean, None
+    return mean, samples.std().item() / math.sqrt(len(values)) * (mean if is_log else 1)

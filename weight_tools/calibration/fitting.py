@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from weight_tools.calibration.gptq import gptq
-from weight_tools.calibration.inputs import choose_transform, damped, pieces, prepare
+from weight_tools.calibration.inputs import choose_transform, pieces, prepare
+from weight_tools.calibration.regression import Regression
 from weight_tools.calibration.sites import DecoderLayer, Site
 from weight_tools.codec import MXFP4Tensor, dequantize, require_finite
 from weight_tools.transforms import transform_weight
 
-_LEAST_DAMPING = 0.01
+_SINK_EMPHASIS = 4
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,7 @@ class LayerFit:
             return {name: self._layer.plain(name, x) for name in site.names}
         linears = [self._layer.linears[name] for name in site.names]
         outputs = [x.new_empty(2, x.shape[1], linear.out_features) for linear in linears]
-        for name, linear, y in zip(site.names, linears, outputs, strict=True):
-            require_finite(linear.weight, name)
+        for linear, y in zip(linears, outputs, strict=True):
             torch.mm(x[0], linear.weight.T, out=y[0])
         if known := self._fitted.get(site.names[0]):
             transform = known.transform
@@ -76,7 +76,7 @@ class LayerFit:
         if known:
             weights = [self._fitted[name].weight for name in site.names]
         else:
-            weights = self._fit(site, inputs, transform, [y[0] for y in outputs])
+            weights = self._fit(site, x[0], inputs, transform, [y[0] for y in outputs])
         for name, linear, weight, y in zip(site.names, linears, weights, outputs, strict=True):
             torch.mm(inputs, dequantize(weight, x.dtype).T, out=y[1])
             if not known:
@@ -86,33 +86,44 @@ class LayerFit:
         return dict(zip(site.names, outputs, strict=True))
 
     def _fit(
-        self, site: Site, inputs: Tensor, transform: Tensor | None, wanted: Sequence[Tensor]
-    ) -> list[MXFP4Tensor]:
+        self, site: Site, exact: Tensor, inputs: Tensor, transform: Tensor | None,
+        wanted: Sequence[Tensor],
+    ) -> list[MXFP4Tensor]:  # fmt: skip
+        """Weights that give on `inputs` what the site's own give on `exact`, which is `wanted`."""
         weight = self._layer.weight(site).float()
         if transform is not None:
             weight = transform_weight(weight, transform)
-        moment, pull = weight.new_zeros(weight.shape[1], weight.shape[1]), torch.zeros_like(weight)
-        narrow = weight.to(inputs.dtype)
-        parts = (tensor.split(2048) for tensor in (inputs, *self._residual, *wanted))
-        for x, clean, drifted, *targets in zip(*parts, strict=True):
-            target = torch.cat(targets, dim=1)
-            miss = target - x @ narrow.T
-            if site.writes_residual:
-                # Aim at the residual stream itself, as the next norm will see it.
-                size = (clean + target).norm(dim=1, keepdim=True).clamp_(min=1e-6)
-                miss, x = (miss + (clean - drifted)) / size, x / size
-            pull += miss.T @ x
-            x = x.float()
-            moment.addmm_(x.T, x)
-        # With few tokens for its width the regression would fit noise, so it is held back more.
-        moment = damped(moment, max(_LEAST_DAMPING, 0.2 * len(moment) / len(inputs)))
-        weight += torch.cholesky_solve(pull.T, torch.linalg.cholesky(moment)).T
-        q = gptq(weight, moment)
+        regression, narrow = Regression(weight), weight.to(inputs.dtype)
+        emphasis = self._emphasis(wanted[0] if site.writes_residual else None)
+        by_token = inputs, exact, emphasis, *self._residual, *wanted
+        for half in range(2):
+            parts = (tensor.tensor_split(2)[half].split(2048) for tensor in by_token)
+            for x, exact_x, factor, clean, drifted, *targets in zip(*parts, strict=True):
+                miss = torch.cat(targets, dim=1) - x @ narrow.T
+                if site.writes_residual:  # aim at the residual stream itself
+                    miss += clean - drifted
+                exact_x = prepare(exact_x, transform, "bf16")
+                regression.add(half, x * factor, exact_x.mul_(factor), miss.mul_(factor))
+        change, moment = regression.solve()
+        q = gptq(weight + change, moment)
         heights = [target.shape[1] for target in wanted]
         return [
             MXFP4Tensor(codes, scales, torch.Size((len(codes), weight.shape[1])))
             for codes, scales in zip(q.codes.split(heights), q.scales.split(heights), strict=True)
         ]
+
+    def _emphasis(self, added: Tensor | None) -> Tensor:
+        """The factor [tokens, 1] on each token's error, where `added` goes to the residual stream.
+
+        Attention sinks, which are first tokens and those with huge residuals, are few but every
+        other token reads them. Errors in the residual count relative to it, as norms see them.
+        """
+        residual = self._residual[0] if added is None else self._residual[0] + added
+        size = residual.norm(dim=1, keepdim=True).clamp_(min=1e-6)
+        size = size / size.median()
+        emphasis = size.clamp(1, _SINK_EMPHASIS)
+        emphasis[:: self._layer.hidden.shape[1]] = _SINK_EMPHASIS
+        return emphasis if added is None else emphasis / size
 
 
 def _relative_error(y: Tensor) -> float:

@@ -49,5 +49,5 @@ def _round_block(columns: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         tries[i + 1 :].addr_(upper[i, i + 1 :], errors[i], alpha=-1)
     tries, errors = tries * scales, errors * scales
     tight, wide = errors.square().sum(0).chunk(2)
-    is_tight = tight <= wide
-    return torch.where(is_tight, *tries.chunk(2, 1)), torch.where(is_tight, *errors.chunk(2, 1))
+    best = torch.arange(len(tight), device=tight.device) + len(tight) * (wide < tight)
+    return tries[:, best], errors[:, best]

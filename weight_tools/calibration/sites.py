@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from weight_tools.checkpoint.names import fused_name
+from weight_tools.codec import require_finite
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def find_sites(layer: DecoderLayer) -> list[Site]:
     calls: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def watch(name: str, x: Tensor) -> Tensor:
+        require_finite(layer.linears[name].weight, name)
+        require_finite(x, f"the input of {name}")
         y = layer.plain(name, x)
         calls.setdefault(name, []).append((x, y.clone()))
         return y

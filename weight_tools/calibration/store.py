@@ -36,8 +36,8 @@ def recall(path: Path, activations: Mapping[str, str]) -> dict[str, tuple[Matrix
     for name, chosen in activations.items():
         codes, matrices = tensors[f"{name}.codes"], tensors.get(f"{name}.transform")
         per_block = matrices if matrices and len(matrices.shape) == 3 else None
-        kind = matrices and InputTransform("per_block" if per_block else "hadamard", BLOCK)
-        scheme = LayerScheme("mxfp4", chosen, transform=kind)
+        kind = InputTransform("per_block" if per_block else "hadamard", BLOCK)
+        scheme = LayerScheme("mxfp4", chosen, transform=kind if matrices else None)
         scales = tensors[f"{name}.scales"]
         matrix = Matrix(
             name, codes, torch.float32, range(codes.shape[0]), scheme, scales, per_block

@@ -54,7 +54,7 @@ class Matrix:
         if self.scheme is None or self.scheme.transform is None:
             return None
         return self.scheme.transform.matrices(
-            self.transform_tensor and self.transform_tensor.read()
+            self.transform_tensor.read() if self.transform_tensor else None
         )
 
     def read_bias(self) -> Tensor:

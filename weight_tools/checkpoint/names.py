@@ -21,12 +21,12 @@ TOWER = re.compile(
 )
 EXPERT = re.compile(r"(?P<experts>.*\bexperts)\.(?P<index>\d+)\.(?P<part>\w+)$")
 
-EMBEDDING, HEAD = "embedding", "output head"
+EMBEDDING, HEAD, ROUTER = "embedding", "output head", "router"
 _KEPT = {
     "vision or audio tower": TOWER,
     HEAD: re.compile(r"(^|\.)(lm_head|embed_out|shared_head|score|classifier)(\.|$)|^output$"),
     EMBEDDING: re.compile(r"(^|\.)(\w*embed\w*|wte|wpe|shared|\w*attention_bias)(\.\d+)?$"),
-    "router": re.compile(r"(^|\.)(gate|shared_expert_gate|gate\.wg)$|(^|\.)router(\.|$)"),
+    ROUTER: re.compile(r"(^|\.)(gate|shared_expert_gate|gate\.wg)$|(^|\.)router(\.|$)"),
 }
 _LINEAR = re.compile(
     r"(^|\.)(\w*proj\w*|\w*linear\w*|dense\w*|\w*fc\w*|lin\d|w\d+|w[qkvoi](_\w+)?|wkv\w*|Wqkv"

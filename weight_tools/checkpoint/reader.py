@@ -48,11 +48,12 @@ class Checkpoint:
         self.dropped = [name for name in self.tensors if self.scheme.is_bookkeeping(name)]
         self._conv1d = self._has_conv1d()
         self.matrices: dict[str, Matrix] = {}
-        dropped = set(self.dropped)
-        for name, tensor in self.tensors.items():
+        for name in self.tensors:
             if foreign := _FOREIGN.get(name.rpartition(".")[2]):
                 raise unsupported(f"{foreign} ({name})")
-            if name not in dropped and math.prod(tensor.shape):
+        dropped = set(self.dropped)
+        for name, tensor in self.tensors.items():
+            if name not in dropped and tensor.nbytes:
                 self.matrices.update((matrix.name, matrix) for matrix in self._find(tensor))
         self._refuse_unread_quantization()
 
@@ -139,7 +140,8 @@ class Checkpoint:
             return None
         count, a, b = down.shape
         if gate_up is not None:
-            return {(count, 2 * b, a): False, (count, b, 2 * a): True}.get(gate_up.shape)
+            plain, transposed = (count, 2 * b, a), (count, b, 2 * a)
+            return gate_up.shape == transposed if gate_up.shape in (plain, transposed) else None
         hidden = self.setting("hidden_size")
         return hidden == b if a != b and hidden in (a, b) else None
 

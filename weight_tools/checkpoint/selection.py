@@ -26,13 +26,19 @@ class Selection:
         return sorted(chosen.intersection(map(_group, self.kept)))
 
 
-def select(checkpoint: Checkpoint, ignore: Iterable[str] = (), padding: bool = True) -> Selection:
-    """Without `padding`, a matrix whose K is not whole blocks is kept too."""
+def select(
+    checkpoint: Checkpoint, ignore: Iterable[str] = (), padding: bool = True, complete: bool = False
+) -> Selection:
+    """Without `padding`, a matrix whose K is not whole blocks is kept too.
+
+    What an MXFP4 source has left unquantized is kept, unless we are to `complete` its work.
+    """
+    as_source = checkpoint.scheme.has_mxfp4 and not complete
     patterns = names.IgnoreList(ignore)
     selection = Selection({}, {}, [])
     for name, matrix in checkpoint.matrices.items():
         pattern = patterns.match(name)
-        reason = f"ignored by {pattern!r}" if pattern else _reason(checkpoint, matrix, padding)
+        reason = f"ignored by {pattern!r}" if pattern else _reason(matrix, padding, as_source)
         if reason:
             selection.kept[name] = reason
         else:
@@ -49,13 +55,13 @@ def select(checkpoint: Checkpoint, ignore: Iterable[str] = (), padding: bool = T
     return selection
 
 
-def _reason(checkpoint: Checkpoint, matrix: Matrix, padding: bool) -> str | None:
+def _reason(matrix: Matrix, padding: bool, as_source: bool) -> str | None:
     role = names.reason_to_keep(matrix.name)
     if matrix.is_mxfp4 and role != names.EMBEDDING:
         return None
     if role:
         return role
-    if checkpoint.scheme.has_mxfp4:
+    if as_source:
         return "not MXFP4 in the source"
     if not names.is_linear(matrix.name):
         return "not known to be a linear layer"

@@ -13,7 +13,7 @@ from weight_tools.checkpoint.quantizing import ErrorMeter, quantize_matrix
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.checkpoint.tensors import LazyTensor, StoredTensor
 from weight_tools.checkpoint.writer import OutputLayer
-from weight_tools.codec import MXFP4Tensor
+from weight_tools.codec import BLOCK, MXFP4Tensor
 from weight_tools.convert.recipe import Recipe
 from weight_tools.transforms import hadamard
 
@@ -43,12 +43,16 @@ def output_layer(
     if matrix.is_mxfp4:
         return _carried(matrix, recipe.activations, None)
     # No server can transform the inputs of experts.
-    rotate = recipe.transform == "hadamard" and not names.EXPERT.match(matrix.name)
-    transform = LazyTensor.of(hadamard()) if rotate else None
+    rotate = recipe.transform != "none" and not names.EXPERT.match(matrix.name)
+    matrices = hadamard() if rotate else None
+    if matrices is not None and recipe.transform == "wush":
+        # With nothing to fit them to, as in a dry run, every block's matrix is Hadamard's.
+        matrices = matrices.bfloat16().expand(matrix.k // BLOCK, BLOCK, BLOCK)
+    transform = None if matrices is None else LazyTensor.of(matrices)
 
     def compute() -> tuple[MXFP4Tensor, float]:
         meter = ErrorMeter(matrix)
-        q = quantize_matrix(matrix, recipe.rule, hadamard() if rotate else None, device, meter)
+        q = quantize_matrix(matrix, recipe.rule, matrices, device, meter)
         return q, meter.result()
 
     return OutputLayer(matrix.n, matrix.k, recipe.fresh_activations, transform, compute)

@@ -25,11 +25,14 @@ class LayeredModel:
         paths = skeleton.paths
         is_head = {name: names.reason_to_keep(name) == names.HEAD for name in paths}
         self._model, empty = skeleton.build([name for name in paths if not is_head[name]])
+        # The base model ends before the head, whose logits would dwarf everything else.
+        prefix = str(self._model.base_model_prefix)
+        self._base = prefix if hasattr(self._model, prefix) else ""
         self._layers = _decoder_layers(self._model, [paths[n] for n in chosen if n in paths])
         self._contents = [[n for n in empty if paths[n].startswith(f"{p}.")] for p in self._layers]
         inside = {name for contents in self._contents for name in contents}
         for name in empty:
-            # Text never reaches a tower, and the sweep ends before the head.
+            # Text never reaches a tower.
             self._set(
                 name, loaded=not (name in inside or is_head[name] or names.TOWER.search(name))
             )
@@ -44,7 +47,9 @@ class LayeredModel:
             vars(layer)["forward"] = functools.partial(self._step, index, layer, visit)
         try:
             with torch.no_grad():
-                self._model.base_model(input_ids=tokens.to(self._device), use_cache=False)
+                self._model.get_submodule(self._base)(
+                    input_ids=tokens.to(self._device), use_cache=False
+                )
         finally:
             for layer in layers:
                 del vars(layer)["forward"]

@@ -23,7 +23,8 @@ def linear_weight(module: nn.Module) -> Tensor | None:
 def weight_is_read(model: nn.Module, path: str) -> bool:
     """Whether the layer's owner uses `layer.weight` itself, which a packed layer does not have."""
     parent, _, leaf = path.rpartition(".")
-    return leaf in _read_children(type(model.get_submodule(parent)))
+    owner: type = type(model.get_submodule(parent))
+    return leaf in _read_children(owner)
 
 
 def dense_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:

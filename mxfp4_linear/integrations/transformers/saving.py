@@ -87,7 +87,7 @@ def _contents(model: Any) -> tuple[dict[str, OutputLayer], dict[str, LazyTensor]
 
 def _own_tensors(found: dict[str, nn.Module], skip: set[str]) -> Iterable[tuple[str, Tensor]]:
     """The state of all other modules; a tied weight only where it first appears."""
-    seen = set()
+    seen: set[int] = set()
     for path, module in found.items():
         state: dict[str, Tensor] = {}
         if path not in skip:

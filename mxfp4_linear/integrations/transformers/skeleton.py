@@ -20,6 +20,12 @@ from weight_tools.checkpoint.matrices import Matrix
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.checkpoint.writer import without_quantization
 
+_REARRANGED = "transformers rearranges it while loading"
+
+
+class UnknownArchitecture(ValueError):
+    """transformers has no code for the model."""
+
 
 class Skeleton:
     """`paths` gives the module for each of the checkpoint's matrices that can be exchanged.
@@ -37,10 +43,20 @@ class Skeleton:
         self._stacks = {p: m for p, m in self._modules.items() if experts.is_stacked(m)}
         for path, stacked in self._stacks.items():
             self._modules |= dict(experts.Experts(stacked).named_modules(prefix=path))
+        self._found: set[str | None] = set()
         self.paths: dict[str, str] = {}
         self.obstacles: dict[str, str] = {}
         for matrix in checkpoint.matrices.values():
             self._place(matrix)
+
+    def require_layers(self) -> None:
+        """Refuse a checkpoint that lacks the weight of one of the model's linear layers."""
+        if _REARRANGED in self.obstacles.values():
+            return  # which layers those matrices become is known only by loading them
+        for path, module in self._modules.items():
+            expected = modules.linear_weight(module) is not None and not names.reason_to_keep(path)
+            if expected and path not in self._found:
+                raise ValueError(f"the checkpoint lacks the weight of {path}: download it again")
 
     def build(self, hollow: Collection[str]) -> tuple[nn.Module, list[str]]:
         """The model on the CPU, and the matrices whose weights are still to be filled in.
@@ -116,10 +132,11 @@ class Skeleton:
             else:
                 key = renamed
         path = self._find(key.removesuffix(".weight")) or self._find(matrix.name)
+        self._found.add(path)
         weight = modules.linear_weight(self._modules[path]) if path else None
         is_expert = path is not None and self._stack_of(path) is not None
         if (rearranged and not is_expert) or (path is None and matrix.stack):
-            self.obstacles[matrix.name] = "transformers rearranges it while loading"
+            self.obstacles[matrix.name] = _REARRANGED
         elif path is None:
             return  # such as the layers for speculative decoding, which transformers does not run
         elif weight is None:
@@ -144,7 +161,7 @@ def _architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
     settings = without_quantization(checkpoint.files.config)
     model_type = str(settings.get("model_type"))
     if model_type not in transformers.CONFIG_MAPPING:
-        raise ValueError(
+        raise UnknownArchitecture(
             f"transformers {transformers.__version__} does not know the model type {model_type!r}, "
             "and a checkpoint's own code is not run: upgrade transformers, or serve it with vLLM"
         )
@@ -157,7 +174,7 @@ def _architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
             return config, named
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(
+        raise UnknownArchitecture(
             f"config.json names no architecture that transformers has for {model_type}"
         )
     return config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]

@@ -1,0 +1,130 @@
+"""Calibrated conversions, judged through the real layer on text that they did not see."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from mxfp4_linear import load_model
+from mxfp4_linear.tools.convert import convert
+from mxfp4_linear.tools.eval import evaluate
+from tests.checkpoints import DOWN, contents, rewrite, tensors_of, tiny_checkpoint, write_text
+from weight_tools.calibration import fitting
+
+
+@pytest.fixture
+def text(tmp_path):
+    return write_text(tmp_path / "calibration.txt")
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tiny_checkpoint(tmp_path / "source")
+
+
+def kl(model, source, **options):
+    held_out = write_text(source.parent / "test.txt", seed=1)
+    return evaluate(model, held_out, reference=source, windows=4, device="cpu", **options).kl
+
+
+@pytest.mark.parametrize(
+    ("architecture", "transform", "activations", "most"),
+    [
+        ("qwen2", "none", "bf16", 0.5),
+        ("qwen2", "hadamard", "mxfp8", 0.5),
+        ("qwen2", "wush", "mxfp4", 0.7),
+        ("gpt2", "wush", "bf16", 0.5),
+        ("gemma2", "hadamard", "bf16", 0.5),
+        ("llava", "hadamard", "bf16", 0.5),
+        ("deepseek_v3", "wush", "bf16", 0.7),
+    ],
+)
+def test_calibration_beats_rounding(
+    tmp_path, text, device, architecture, transform, activations, most
+):
+    source, dest = tiny_checkpoint(tmp_path / "source", architecture), tmp_path / "dest"
+    options = {"transform": transform, "activations": activations, "device": device}
+    report = convert(source, dest, calibration=text, windows=16, **options)
+    assert kl(dest, source) < most * kl(source, source, activations=activations)
+    assert any("rounded to nearest" in note for note in report.notes) == (
+        "deepseek" in architecture
+    )
+
+
+def test_per_block_transforms_are_shared_and_stock_transformers_refuses_them(
+    source, text, tmp_path
+):
+    convert(source, tmp_path / "dest", calibration=text, windows=4, transform="wush")
+    attention = load_model(tmp_path / "dest").model.layers[0].self_attn
+    assert attention.q_proj.transform is attention.v_proj.transform
+    assert attention.q_proj.transform.shape == (2, 32, 32)
+    assert not torch.equal(attention.q_proj.transform, attention.o_proj.transform)
+    with pytest.raises(ValueError, match="mxfp4-per-block-transform-v1"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "dest")
+
+
+def test_mixed_precision_keeps_its_budget_and_finds_the_sensitive_layer(source, text, tmp_path):
+    tensors = tensors_of(source)
+    for name in tensors:  # every other layer now adds next to nothing to the residual stream
+        if name.endswith(("o_proj.weight", "0.mlp.down_proj.weight")):
+            tensors[name] *= 0.001
+    rewrite(source, tensors)
+    options = {"calibration": text, "windows": 8, "transform": "hadamard"}
+    plain = convert(source, tmp_path / "plain", **options)
+    report = convert(source, tmp_path / "mixed", mxfp8_share=0.4, unquantized_share=0.12, **options)
+    total = sum(layer.n * layer.k for layer in plain.layers)
+    finer = sum(layer.n * layer.k for layer in report.layers if layer.activations == "mxfp8")
+    assert 0.3 * total < finer <= 0.4 * total
+    assert [kept.name for kept in report.unquantized if "sensitive" in kept.reason] == [DOWN]
+    model = load_model(tmp_path / "mixed")
+    assert torch.equal(model.get_submodule(DOWN).weight, tensors[f"{DOWN}.weight"])
+    assert all(model.get_submodule(x.name).activations == x.activations for x in report.layers)
+    for layer in model.model.layers:
+        attention = layer.self_attn
+        assert (
+            attention.q_proj.activations
+            == attention.k_proj.activations
+            == attention.v_proj.activations
+        )
+        assert layer.mlp.gate_proj.activations == layer.mlp.up_proj.activations
+    assert kl(tmp_path / "mixed", source) < 0.7 * kl(tmp_path / "plain", source)
+
+
+@pytest.mark.parametrize("transform", ["hadamard", "wush"])
+def test_an_interrupted_calibration_resumes_to_the_same_bytes(
+    source, text, tmp_path, monkeypatch, transform
+):
+    def stop(stage, done, total):
+        if (stage, done) == ("Calibrating", 1):
+            raise KeyboardInterrupt
+
+    options = {"calibration": text, "windows": 4, "transform": transform}
+    convert(source, tmp_path / "unbroken", **options)
+    with pytest.raises(KeyboardInterrupt):
+        convert(source, tmp_path / "dest", progress=stop, **options)
+    with pytest.raises(ValueError, match="a different calibration"):
+        convert(source, tmp_path / "dest", **options | {"windows": 5})
+    fits, gptq = [], fitting.gptq
+    monkeypatch.setattr(fitting, "gptq", lambda *a: fits.append(1) or gptq(*a))
+    convert(source, tmp_path / "dest", **options)
+    assert len(fits) == 4
+    assert contents(tmp_path / "dest") == contents(tmp_path / "unbroken")
+
+
+def test_a_non_finite_weight_is_named(source, text, tmp_path):
+    tensors = tensors_of(source)
+    tensors[f"{DOWN}.weight"][0, 0] = torch.nan
+    with pytest.raises(ValueError, match=f"{DOWN} holds non-finite"):
+        convert(
+            rewrite(source, tensors),
+            tmp_path / "dest",
+            calibration=text,
+            transform="wush",
+            mxfp8_share=0.5,
+        )
+    assert not (tmp_path / "dest").exists()
+
+
+def test_a_dry_run_counts_the_transforms(source, text, tmp_path):
+    options = {"calibration": text, "windows": 2, "transform": "wush"}
+    predicted = convert(source, tmp_path / "dest", dry_run=True, **options)
+    assert predicted.bytes_after == convert(source, tmp_path / "dest", **options).bytes_after

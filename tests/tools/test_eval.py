@@ -1,0 +1,75 @@
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from mxfp4_linear.tools.eval import evaluate
+from tests import checkpoints
+from tests.checkpoints import tiny_checkpoint, write_text
+from weight_tools.convert import convert
+
+
+@pytest.fixture
+def text(tmp_path):
+    return write_text(tmp_path / "text.txt", words=200)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tiny_checkpoint(tmp_path / "source")
+
+
+def test_the_figures_are_those_of_the_twin(source, text):
+    result = evaluate(source, text, activations="bf16", windows=3, window_size=50, device="cpu")
+    tokens = torch.tensor(
+        AutoTokenizer.from_pretrained(source)(text.read_text()).input_ids[:150]
+    ).view(3, 50)
+    exact = checkpoints.tiny_model().float()
+    twin = checkpoints.twin(exact)
+    want, got = (checkpoints.log_probabilities(m, tokens)[:, :-1] for m in (exact, twin))
+    kl = torch.nn.functional.kl_div(got, want, log_target=True, reduction="none").sum(-1).mean(1)
+    assert (result.kl, result.kl_se) == pytest.approx(
+        (kl.mean().item(), kl.std().item() / 3**0.5), rel=1e-3
+    )
+    for figure, model in (result.perplexity, twin), (result.reference_perplexity, exact):
+        assert figure == pytest.approx(model(tokens, labels=tokens).loss.exp().item(), rel=1e-4)
+    assert result.top1_agreement == pytest.approx(
+        (got.argmax(-1) == want.argmax(-1)).float().mean().item()
+    )
+    assert len(result.error_by_layer) == 2 and min(result.error_by_layer) > 0.01
+
+
+def test_auto_is_mxfp4_and_a_converted_model_scores_the_same(source, text, tmp_path, device):
+    convert(source, tmp_path / "dest")
+    at_load = evaluate(source, text, windows=1, device=device)
+    assert (at_load.activations, at_load.window_size, at_load.kl_se) == (["mxfp4"], 128, None)
+    assert evaluate(tmp_path / "dest", text, reference=source, windows=1, device=device) == at_load
+    alone = evaluate(tmp_path / "dest", text, windows=1, device=device)
+    assert (alone.perplexity, alone.kl) == (at_load.perplexity, None)
+
+
+def test_text_as_windows_saves_it_scores_the_same(source, text):
+    clean = evaluate(source, text, windows=2)
+    text.write_text(text.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert evaluate(source, text, windows=2) == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (b"short", {}, "5 tokens, which is shorter than one window of 128"),
+        (b"", {}, "0 tokens"),
+        ("café ".encode("cp1252") * 99, {}, "save it as UTF-8"),
+        ("text ".encode("utf-16") * 99, {}, "save it as UTF-8"),
+        ("text ".encode("utf-16-le") * 99, {}, "save it as UTF-8"),
+        (b"text " * 99, {"window_size": 129}, "context of 128"),
+    ],
+)
+def test_unusable_text(source, text, content, options, message):
+    text.write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        evaluate(source, text, **options)
+
+
+def test_a_reference_with_another_vocabulary(source, text, tmp_path):
+    with pytest.raises(ValueError, match="different vocabularies"):
+        evaluate(source, text, reference=tiny_checkpoint(tmp_path / "other", vocab_size=300))

@@ -1,0 +1,138 @@
+import copy
+import functools
+import operator
+
+import pytest
+from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+from compressed_tensors.transform import TransformConfig
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from weight_tools.checkpoint.formats import compressed_tensors, quark, read_scheme
+from weight_tools.checkpoint.scheme import InputTransform, LayerScheme
+
+HADAMARD, PER_BLOCK = InputTransform("hadamard", 32), InputTransform("per_block", 32)
+
+
+def layers(codes="weight_packed", transform=None):
+    modes = {"a.q_proj": "mxfp4", "a.k_proj": "mxfp4", "a.o_proj": "mxfp8", "a.down_proj": "bf16"}
+    return {name: LayerScheme("mxfp4", mode, codes, transform) for name, mode in modes.items()}
+
+
+def preset(name, format):
+    groups = {"group_0": preset_name_to_scheme(name, ["Linear"])}
+    return QuantizationConfig(config_groups=groups, format=format).model_dump(mode="json")
+
+
+@pytest.mark.parametrize(
+    ("module", "written"),
+    [
+        (quark, layers("weight")),
+        (compressed_tensors, layers()),
+        (compressed_tensors, layers(transform=HADAMARD)),
+        (compressed_tensors, layers(transform=PER_BLOCK)),
+        (compressed_tensors, layers() | {"b.up_proj": layers(transform=HADAMARD)["a.q_proj"]}),
+    ],
+)
+def test_what_is_written_reads_back(module, written):
+    scheme = read_scheme(module.write_config(written, ["lm_head"]))
+    assert {name: scheme.layer(name) for name in written} == written
+    assert scheme.layer("lm_head") is None
+
+
+def test_compressed_tensors_accepts_our_config():
+    config = compressed_tensors.write_config(layers(transform=HADAMARD), ["lm_head"])
+    groups = QuantizationConfig.model_validate(config).config_groups.values()
+    assert [g.input_activations and g.input_activations.num_bits for g in groups] == [None, 4, 8]
+    [transform] = TransformConfig.model_validate(config["transform_config"]).config_groups.values()
+    assert (transform.type, transform.head_dim) == ("hadamard", 32)
+
+
+def test_compressed_tensors_refuses_per_block_transforms():
+    config = compressed_tensors.write_config(layers(transform=PER_BLOCK), [])
+    with pytest.raises(ValidationError, match="format"):
+        QuantizationConfig.model_validate(config)
+    with pytest.raises(ValidationError, match="version"):
+        TransformConfig.model_validate(config["transform_config"])
+
+
+@pytest.mark.parametrize(("name", "activations"), [("MXFP4", "mxfp4"), ("MXFP4A16", "bf16")])
+def test_activations_are_what_the_checkpoint_declares(name, activations):
+    assert read_scheme(preset(name, "mxfp4-pack-quantized")).layer("x").activations == activations
+
+
+def with_transform(**changes):
+    config = compressed_tensors.write_config(layers(transform=HADAMARD), [])
+    config["transform_config"]["config_groups"]["v"].update(changes)
+    return config
+
+
+def quark_with(**changes):
+    config = quark.write_config(layers("weight"), [])
+    config["global_quant_config"]["weight"].update(changes)
+    return config
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        (preset("NVFP4", "nvfp4-pack-quantized"), "NVFP4"),
+        (preset("W4A16", "pack-quantized"), "int4"),
+        (preset("MXFP8", "mxfp8-quantized"), "MXFP8"),
+        (preset("MXFP4", "dense"), "stored as 'dense'"),
+        ({"quant_method": "gptq", "bits": 4}, "'gptq' int4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        (with_transform(type="random-matrix"), "random-matrix"),
+        (with_transform(randomize=True), "randomized"),
+        (with_transform(head_dim=4096), "size 4096"),
+        (with_transform(type="per-block", version=2), "version 2"),
+        (with_transform(apply=[{"targets": ["Linear"], "location": "k_cache"}]), "k_cache"),
+        (quark_with(dtype="int4"), "int4"),
+        (quark_with(group_size=16), "not MXFP4"),
+        (quark_with() | {"algo_config": [{"name": "rotation"}]}, "rotations"),
+        (quark_with() | {"mxfp4_linear": {"format_version": 2}}, "version 2.*upgrade"),
+    ],
+)
+def test_other_meanings_are_refused_by_name(config, named):
+    with pytest.raises(ValueError, match=named):
+        read_scheme(config)
+
+
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["", "re:(", "*", "fp4"]),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+
+
+def places(value, path=()):
+    yield path
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from places(value[key], (*path, key))
+
+
+@settings(derandomize=True, max_examples=500, deadline=None, database=None)
+@given(st.data())
+def test_a_damaged_config_gives_a_scheme_or_a_plain_error(data):
+    fp8 = {
+        "quant_method": "fp8",
+        "weight_block_size": [128, 128],
+        "mxfp4_linear": {"format_version": 1},
+    }
+    root = [copy.deepcopy(data.draw(st.sampled_from([with_transform(), quark_with(), fp8])))]
+    *parents, key = data.draw(st.sampled_from(list(places(root))[1:]))
+    functools.reduce(operator.getitem, parents, root)[key] = data.draw(JSON)
+    try:
+        layer = read_scheme(root[0], {}).layer("a.q_proj")
+    except ValueError as error:
+        assert type(error) is ValueError and "\n" not in str(error)
+    else:
+        assert layer is None or layer.weights in ("mxfp4", "fp8")

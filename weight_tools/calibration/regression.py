@@ -1,0 +1,46 @@
+"""The change of weight that cancels a layer's output error, as far as it holds on unseen text."""
+
+import torch
+from torch import Tensor
+
+from weight_tools.calibration.inputs import damped
+
+# Plain least squares shrinks a weight to quiet its inputs' noise, and the signal fades with depth.
+# Taking this share of the exact inputs into the correlation keeps outputs at about their size.
+_EXACT_SHARE = 0.4
+_STEP = 0.8
+_NEIGHBOURS = 15  # directions, of similar energy, over which agreement is averaged
+
+
+class Regression:
+    """Least squares from inputs to errors, gathered in two halves that check each other.
+
+    Most of the error is noise from earlier layers. A plain fit would learn some of it, add that
+    to every new token, and compound it from layer to layer.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self._moment = weight.new_zeros(weight.shape[1], weight.shape[1])
+        self._pulls = weight.new_zeros(2, *weight.shape)
+
+    def add(self, half: int, x: Tensor, exact: Tensor, miss: Tensor) -> None:
+        """Inputs [tokens, K], the same without any rounding, and what outputs [tokens, N] lack."""
+        self._pulls[half] += miss.T @ x.lerp(exact, _EXACT_SHARE)
+        x = x.float()
+        # The moment is symmetric, so its upper right quarter is left for `solve` to mirror.
+        middle = x.shape[1] // 2
+        self._moment[:, :middle].addmm_(x.T, x[:, :middle])
+        self._moment[middle:, middle:].addmm_(x[:, middle:].T, x[:, middle:])
+
+    def solve(self) -> tuple[Tensor, Tensor]:
+        """The change [N, K], and the damped second moment [K, K] of the inputs."""
+        moment = damped(self._moment.tril() + self._moment.tril(-1).T)
+        energies, directions = torch.linalg.eigh(moment)
+        first, second = self._pulls @ directions
+        both = first + second
+        # Each direction of the input is corrected by the share on which the halves agree.
+        agreed = 4 * (first * second).sum(0) / both.square().sum(0).clamp_(min=1e-30)
+        trust = torch.avg_pool1d(
+            agreed[None], _NEIGHBOURS, 1, _NEIGHBOURS // 2, count_include_pad=False
+        )
+        return both.mul_(_STEP * trust.clamp_(0, 1) / energies) @ directions.T, moment
