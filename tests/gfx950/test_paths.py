@@ -217,16 +217,17 @@ def test_more_than_2_to_the_31_elements(gpu, monkeypatch, wide, plan):
         slow(arch, activations, tile)
         for arch, activations in [*(("gfx950", name) for name in tiles.TILES), ("gfx942", "bf16")]
         for tile in tiles.TILES[activations]
+        if (activations, tile.block_m) != ("mxfp8", 256)  # it does not fit in LDS
     ],
     ids=plans.label,
 )
 def test_every_tile(arch, activations, tile):
-    case = Case(tile.block_m + 3, 300, 2528, activations, bias=True)
+    case = Case(tile.block_m + 3, 300, 5088, activations, bias=True)
     with emulated(arch) as gpu:
         layer = case.layer()
         allows = planning.planner(family_named(arch)).allows
         for plan in tile, replace(tile, fused=True):
-            if allows(case.problem(layer), plan):
+            if not plan.fused or allows(case.problem(layer), plan):
                 assert case.wrong(case.run(layer, plan), plan.path) == 0
                 read = gpu.launches[-1].stats.bytes_read["codes_ptr"]
                 assert read == once_per_tile_row(case, plan, layer)

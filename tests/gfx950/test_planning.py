@@ -36,7 +36,7 @@ def test_a_split_fills_the_chip_once_and_no_more():
             chosen = plan(m, n, k)
             count = tiles.workgroups(Problem(m, n, k), chosen)
             assert chosen.split_k == 1 or count <= 256, (m, n, k)
-            assert m > 1 or k < 4096 or count > 128, (n, k)
+            assert m > 1 or n * k < 2**24 or count >= 128, (n, k)
 
 
 @pytest.mark.parametrize(("shape", "slower"), [((16, 2112, 7168), 16), ((64, 7168, 2048), 4)])

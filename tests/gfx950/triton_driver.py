@@ -1,6 +1,7 @@
 """A Triton driver for an emulated GPU: Triton specializes and compiles as it would on hardware."""
 
 from functools import cache
+from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -25,7 +26,7 @@ class Launcher:
             else:
                 arguments.append((name, "Q" if kind[0] == "*" else STRUCT_FORMATS[kind], value))
         metadata = self.metadata
-        code = _load(function, metadata.name, metadata.hash)
+        code = _load(function, metadata.hash)
         threads = 64 * metadata.num_warps
         launch = Launch(metadata.name, code, (x, y, z), threads, metadata.shared, constants)
         # The runtime appends the grid, a workgroup's size, and the size of a partial one.
@@ -35,10 +36,10 @@ class Launcher:
 
 
 @cache
-def _load(binary, name, key):
+def _load(binary, key):
     """Triton's cache holds the assembly beside the binary, which spares a disassembler."""
-    with open(triton.runtime.cache.get_cache_manager(key).get_file(f"{name}.amdgcn")) as assembly:
-        return interpreter.load(binary, assembly=assembly.read())
+    (assembly,) = Path(triton.runtime.cache.get_cache_manager(key).cache_dir).glob("*.amdgcn")
+    return interpreter.load(binary, assembly=assembly.read_text())
 
 
 class Driver:

@@ -28,8 +28,12 @@ def _tiles(path: str, heights: tuple[int, ...], *shapes: tuple[int, int, int, in
 # spill. Shapes are (block_n, block_k, warps, stages). With one warp, Triton drops the scaled MFMA.
 _SCALED_DECODE = (32, 256, 2, 2), (32, 512, 2, 2), (64, 256, 4, 2), (64, 512, 4, 2)
 _WIDE_DECODE = (128, 256, 4, 2), (256, 256, 8, 2)
+# A few tokens leave registers for long steps, which can spare a split and so the second launch.
+_LONG_DECODE = (32, 1024, 2, 2), (64, 1024, 4, 2), (32, 512, 2, 2), (64, 512, 4, 2)
 _SCALED = (
     *_tiles(DECODE, (8, 16), *_SCALED_DECODE, *_WIDE_DECODE),
+    *_tiles(DECODE, (2,), *_LONG_DECODE[:2]),
+    *_tiles(DECODE, (4,), *_LONG_DECODE),
     *_tiles(DECODE, (8,), (32, 512, 2, 1)),
     *_tiles(DECODE, (16,), (32, 512, 4, 1)),
     *_tiles(DECODE, (32, 64), (64, 256, 4, 2), *_WIDE_DECODE),
@@ -102,7 +106,8 @@ def _can_fuse(problem: Problem, plan: Plan, chip: Chip) -> bool:
         return False
     per_lane = plan.block_m * plan.block_k // (64 * plan.warps)
     if problem.transform_block:
-        return problem.transform_block <= _MAX_FUSED_TRANSFORM and per_lane <= 16
+        fits = problem.transform_block <= _MAX_FUSED_TRANSFORM and per_lane <= 16
+        return fits and plan.block_m >= 8
     return per_lane <= 32
 
 
