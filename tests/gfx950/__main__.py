@@ -14,7 +14,6 @@ from mxfp4_linear.planning.problem import ACTIVATIONS, DTYPES
 from tests.gfx950.cases import Case
 from tests.gfx950.emulation import emulated
 from tests.gfx950.gpu import LDS_BYTES
-from weight_tools.layouts.aiter import N_MULTIPLE
 from weight_tools.transforms import hadamard
 
 SAMPLE_ABOVE = 2**32  # products: about half a minute's work
@@ -33,15 +32,6 @@ def parse_arguments(arguments):
     parser.add_argument("--no-aiter", action="store_true", help="as if aiter were not installed")
     parser.add_argument("--full", action="store_true", help="run every workgroup of a large GEMM")
     return parser.parse_args(arguments)
-
-
-def unaccounted(case, chosen, y, launches):
-    """How many of the results that the sampled workgroups wrote came out as NaN."""
-    (gemm,) = (launch for launch in launches if launch.is_gemm)
-    size = 4 * chosen.split_k if chosen.split_k > 1 else y.element_size()
-    present = ~y.isnan()
-    padding = int(present[:, -1].sum()) * (-case.n % N_MULTIPLE) if chosen.path == ASM else 0
-    return abs(gemm.stats.bytes_written.total() // size - padding - int(present.sum()))
 
 
 def run(options):
@@ -63,18 +53,14 @@ def run(options):
         gpu.sample = lambda launch: SAMPLE if is_sampled and launch.is_gemm else None
         y, chosen = layer(case.x), case.plan(layer)
         failed = case.problem(layer).unavailable - ({ASM} if expected.path != ASM else set())
-    if is_sampled:
-        wrong, checked = case.wrong_in_sample(y, chosen.path)
-        wrong += unaccounted(case, chosen, y, gpu.launches)
-    else:
-        wrong, checked = case.wrong(y, chosen.path), y.numel()
+    wrong = case.wrong_in_sample(y, chosen, gpu) if is_sampled else case.wrong(y, chosen.path)
     return {
         "path": chosen.path,
         # A path that failed the check at load is a mismatch, even though another stands in.
         "matches": not failed and not wrong,
         "instructions": sum(launch.stats.executed.total() for launch in gpu.launches),
         "bytes_read": sum(launch.stats.bytes_read.total() for launch in gpu.launches),
-        "results_checked": checked,
+        "results_checked": int(y.isnan().logical_not().sum()),
         "plan": asdict(chosen),
         "kernels": [
             {

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from mxfp4_linear import MXFP4Linear, backends, ops, planning
+from mxfp4_linear.planning.amd.chips import ASM
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950 import oracle
 from weight_tools.codec import MXFP4Tensor
@@ -109,19 +110,23 @@ class Case:
         bias = self.bias_values.double().numpy() if self.bias else 0
 
         def rounded(sums):
-            sums = oracle.round_to("bfloat16" if path == "aiter_asm" else "float32", sums)
+            sums = oracle.round_to("bfloat16" if path == ASM else "float32", sums)
             return oracle.round_to(self.dtype, oracle.round_to("float32", sums + bias))
 
         assert (y.dtype, y.shape) == (self.x.dtype, sums.shape)
         got = y.double().cpu().numpy()
         return int((~((rounded(sums - slack) <= got) & (got <= rounded(sums + slack)))).sum())
 
-    def wrong_in_sample(self, y, path):
-        """(wrong, checked), leaving out NaN: it is what workgroups that did not run leave."""
-        rows, columns = (y.isnan().all(axis).logical_not().nonzero()[:, 0] for axis in (1, 0))
+    def wrong_in_sample(self, y, plan, gpu):
+        """The same, where only some workgroups of the last GEMM ran and the rest of y is NaN."""
+        gemm = next(launch for launch in reversed(gpu.launches) if launch.is_gemm)
+        size = 4 * plan.split_k if plan.split_k > 1 else y.element_size()
+        present = ~y.isnan()
+        padding = int(present[:, -1].sum()) * (-self.n % 32) if plan.path == ASM else 0
+        lost = gemm.stats.bytes_written.total() // size - padding - int(present.sum())
+        rows, columns = (present.any(axis).nonzero()[:, 0] for axis in (1, 0))
         y = y[rows][:, columns]
-        unwritten = int(y.isnan().sum())
-        return self.select(rows, columns).wrong(y, path) - unwritten, y.numel() - unwritten
+        return self.select(rows, columns).wrong(y, plan.path) - int(y.isnan().sum()) + abs(lost)
 
     def select(self, rows, columns):
         """The case that makes those rows and columns of this one's result."""

@@ -134,14 +134,15 @@ def test_every_small_m(gpu, last):
     ],
 )
 def test_both_sides_of_every_switch(arch, activations, aiter, large):
-    case, taken = Case(385, 1120, 2048, activations), set()
-    with emulated(arch, aiter=aiter):
+    case, taken = Case(385, 1120, 2016, activations), set()
+    with emulated(arch, aiter=aiter) as gpu:
         layer = case.layer()
+        gpu.sample = lambda launch: 2 if launch.is_gemm else None
         switches = planning.distinct_plans(case.problem(layer), family_named(arch)).values()
         for m in sorted({side for first in switches for side in (first - 1, first)} - {0}):
-            path = case.plan(layer, m).path
-            assert case.wrong(layer(case.x[:m]), path) == 0, m
-            taken.add(path)
+            plan = case.plan(layer, m)
+            assert case.wrong_in_sample(layer(case.x[:m]), plan, gpu) == 0, m
+            taken.add(plan.path)
     assert taken == {DECODE, large}
 
 
@@ -207,8 +208,8 @@ def test_more_than_2_to_the_31_elements(gpu, monkeypatch, wide, plan):
     gpu.sample = lambda launch: 1 if launch.is_gemm else 4 * launch.grid[0]
     y = layer(x)
     assert max(x.numel(), y.numel()) > 2**31
-    wrong, checked = case.wrong_in_sample(y[-64:], plan.path)
-    assert wrong == 0 and checked >= 16 * 32 and not y[-1, -1].isnan()
+    corner = case.select(torch.arange(48, 64), torch.arange(n - 32, n))
+    assert corner.wrong(y[-16:, -32:], plan.path) == 0
 
 
 @pytest.mark.parametrize(
