@@ -5,6 +5,7 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+import torch
 from pydantic import ValidationError
 
 LOCAL_ENVIRONMENT = {
@@ -106,6 +107,8 @@ def _start(model, arguments):
     from vllm import LLM
 
     global _llm
+    if arguments["enforce_eager"]:  # vLLM would still compile a few helpers, for half a minute
+        torch.compiler.set_stance("force_eager")
     try:
         _llm = LLM(model, **arguments)
     except ValidationError as error:  # which cannot be pickled
