@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 from weight_tools.checkpoint.destination import Destination
-from weight_tools.checkpoint.shards import Job, plan_shards
+from weight_tools.checkpoint.shards import Job, Result, plan_shards
 from weight_tools.checkpoint.tensors import Spec
 from weight_tools.progress import silent
 
@@ -75,8 +75,8 @@ def make_source(folder: Path, gigabytes: float, shard_bytes: int) -> tuple[int, 
     shapes |= {f"model.layers.{i}.{name}": s for i in range(layers) for name, s in LAYER.items()}
     noise = (torch.randn(VOCABULARY * HIDDEN) * 0.02).bfloat16()
 
-    def fill(name: str, shape: tuple[int, ...]) -> tuple[dict[str, torch.Tensor], None]:
-        return {name: noise[: torch.Size(shape).numel()].view(shape)}, None
+    def fill(name: str, shape: tuple[int, ...]) -> Result:
+        return {name: noise[: torch.Size(shape).numel()].view(shape)}, {}
 
     jobs = [
         Job(name, {f"{name}.weight": Spec(torch.bfloat16, s)}, partial(fill, f"{name}.weight", s))

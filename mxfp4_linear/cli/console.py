@@ -60,6 +60,10 @@ def require_folder_of(file: Path) -> None:
         raise ValueError(f"cannot write {file}: {file.parent} is missing or read-only")
 
 
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
 def size(count: int) -> str:
     scale, unit = next(
         step

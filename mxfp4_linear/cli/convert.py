@@ -25,7 +25,9 @@ def command(
     mxfp8_share: Annotated[float, Option(help=_SHARE + "to run with mxfp8 activations.")] = 0.0,
     unquantized_share: Annotated[float, Option(help=_SHARE + "to leave unquantized.")] = 0.0,
     ignore: options.Ignore = None,
-    format: Annotated[str, Option(help="compressed-tensors or quark.")] = "compressed-tensors",
+    format: Annotated[
+        str, Option(help="compressed-tensors, quark or gpt-oss.", metavar="F")
+    ] = "compressed-tensors",
     device: options.TorchDevice = "auto",
     dry_run: Annotated[bool, Option("--dry-run", help="Read headers only, write nothing.")] = False,
     json: options.Json = False,

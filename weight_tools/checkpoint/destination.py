@@ -59,22 +59,22 @@ class Destination:
         if self.work.exists():
             shutil.rmtree(self.work)
 
-    def write_shards(self, shards: Sequence[Shard], progress: Progress) -> dict[str, float | None]:
-        """Run the jobs that earlier attempts did not finish. Returns every job's error."""
-        errors = self._read_journal()
+    def write_shards(self, shards: Sequence[Shard], progress: Progress) -> dict[str, float]:
+        """Run the jobs that earlier attempts did not finish. Returns the layers' errors."""
+        finished = self._read_journal()
         total, done = sum(job.nbytes for shard in shards for job in shard.jobs), 0
         for shard in shards:
             path = self._partial(shard.name)
             if (self.folder / shard.name).exists():  # stopped while publishing
                 (self.folder / shard.name).replace(path)
-            if not path.exists() or not any(job.name in errors for job in shard.jobs):
+            if not path.exists() or not any(job.name in finished for job in shard.jobs):
                 shard.start(path)
                 for job in shard.jobs:
-                    errors.pop(job.name, None)
+                    finished.pop(job.name, None)
             unrecorded, due = {}, time.monotonic() + _SECONDS_BETWEEN_RECORDS
             for job in shard.jobs:
-                if job.name not in errors:
-                    unrecorded[job.name] = errors[job.name] = shard.write(path, job)
+                if job.name not in finished:
+                    unrecorded[job.name] = finished[job.name] = shard.write(path, job)
                 if unrecorded and (time.monotonic() > due or job is shard.jobs[-1]):
                     sync(path)
                     with self._journal.open("a") as journal:
@@ -82,7 +82,7 @@ class Destination:
                     unrecorded, due = {}, time.monotonic() + _SECONDS_BETWEEN_RECORDS
                 done += job.nbytes
                 progress("Writing", done, total)
-        return errors
+        return {layer: e for errors in finished.values() for layer, e in errors.items()}
 
     def publish(self, shards: Sequence[Shard], config: Mapping[str, Any]) -> None:
         for shard in shards:
@@ -130,7 +130,7 @@ class Destination:
                 self.folder.rmdir()
             raise
 
-    def _read_journal(self) -> dict[str, float | None]:
+    def _read_journal(self) -> dict[str, Mapping[str, float]]:
         with self._journal.open("a+b") as journal:
             journal.seek(0)
             whole_lines = b"".join(journal.read().rpartition(b"\n")[:2])

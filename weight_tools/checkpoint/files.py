@@ -151,14 +151,14 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
 
 def _remote_headers(name: str, folder: Path) -> dict[str, dict[str, StoredTensor]]:
     from huggingface_hub import get_safetensors_metadata
-    from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
+    from huggingface_hub.errors import NotASafetensorsRepoError
 
     try:
         files = get_safetensors_metadata(name, revision=folder.name).files_metadata
     except NotASafetensorsRepoError:
         raise _no_weights(name, folder) from None
-    except SafetensorsParsingError as error:
-        raise ValueError(f"{name} has a damaged safetensors file: {error}") from None
+    except Exception as error:  # the Hub's client passes on its HTTP library's errors
+        raise OSError(f"could not read the headers of {name} from the Hub: {error}") from error
     return {
         shard: describe_tensors({k: asdict(t) for k, t in file.tensors.items()}, folder / shard, 0)
         for shard, file in files.items()

@@ -16,6 +16,8 @@ from weight_tools.checkpoint.scheme import LayerScheme, unsupported
 from weight_tools.checkpoint.tensors import LazyTensor, StoredTensor
 from weight_tools.codec import BLOCK
 
+MAX_EXPERTS = 4096
+
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 _WEIGHT = re.compile(r"(?P<layer>.+)\.weight(_packed)?$")
@@ -117,6 +119,8 @@ class Checkpoint:
     ) -> Iterator[Matrix]:
         scale, bias = self._beside(layer, _SCALES), self._beside(layer, ("_bias", ".bias"))
         count, rows, *row = stack.shape
+        if count > MAX_EXPERTS:
+            raise ValueError(f"{layer} has {count} experts, more than the limit of {MAX_EXPERTS}")
         stack = replace(stack, shape=(count, rows, math.prod(row)))  # gpt-oss has a blocks axis
         transposed = stack.dtype != torch.uint8 and self._stack_is_transposed(experts)
         if transposed is None:

@@ -18,14 +18,17 @@ from weight_tools.checkpoint.tensors import DTYPES, Spec, raw_bytes
 MAX_SHARD_BYTES = 5 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+# A job's tensors, and the rounding error of each layer among them for which it is known.
+Result = tuple[Mapping[str, Tensor], Mapping[str, float]]
+
 
 @dataclass(frozen=True)
 class Job:
-    """Tensors that are computed together. `run` returns them, and their error if it has one."""
+    """Tensors that are computed together."""
 
     name: str
     outputs: Mapping[str, Spec]
-    run: Callable[[], tuple[Mapping[str, Tensor], float | None]]
+    run: Callable[[], Result]
 
     @property
     def nbytes(self) -> int:
@@ -56,16 +59,16 @@ class Shard:
             file.write(self._header)
             file.truncate(self.nbytes)
 
-    def write(self, path: Path, job: Job) -> float | None:
-        """Run `job`, put its tensors into the started file, and return its error."""
-        tensors, error = job.run()
+    def write(self, path: Path, job: Job) -> Mapping[str, float]:
+        """Run `job`, put its tensors into the started file, and return its errors."""
+        tensors, errors = job.run()
         with path.open("r+b") as file:
             for key, spec in job.outputs.items():
                 tensor = tensors[key]
                 assert (tensor.dtype, tensor.shape) == (spec.dtype, spec.shape), key
                 file.seek(len(self._header) + self._offsets[key])
                 file.write(raw_bytes(tensor.detach().cpu().contiguous()))
-        return error
+        return errors
 
 
 def plan_shards(jobs: Sequence[Job], max_bytes: int = MAX_SHARD_BYTES) -> list[Shard]:

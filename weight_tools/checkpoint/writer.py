@@ -1,23 +1,29 @@
 """The tensors and the config of an MXFP4 checkpoint."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from weight_tools.checkpoint import names
-from weight_tools.checkpoint.formats import compressed_tensors, quark
+from weight_tools.checkpoint.formats import compressed_tensors, native, quark
 from weight_tools.checkpoint.scheme import FORMAT_VERSION, RECORD, InputTransform, LayerScheme
-from weight_tools.checkpoint.shards import Job
+from weight_tools.checkpoint.shards import Job, Result
+from weight_tools.checkpoint.stacking import stack_experts
 from weight_tools.checkpoint.tensors import LazyTensor, Spec, StoredTensor
 from weight_tools.codec import BLOCK, MXFP4Tensor
 from weight_tools.transforms import hadamard
 
-FORMATS = ("compressed-tensors", "quark")
+_CONFIG_WRITERS = {
+    "compressed-tensors": compressed_tensors.write_config,
+    "quark": quark.write_config,
+    "gpt-oss": native.write_gpt_oss_config,
+}
+FORMATS = tuple(_CONFIG_WRITERS)
 
 
 @dataclass(frozen=True)
@@ -40,13 +46,17 @@ class Writer:
         rest: Mapping[str, StoredTensor | LazyTensor],
         format: str,
     ) -> None:
+        if format not in FORMATS:
+            raise ValueError(f"unknown format {format!r}: choose from {', '.join(FORMATS)}")
         self._format = format
-        codes = "weight" if format == "quark" else compressed_tensors.CODES
+        codes = compressed_tensors.CODES if format == "compressed-tensors" else "weight"
         self.schemes = {
             name: LayerScheme("mxfp4", layer.activations, codes, _classify(layer.transform))
             for name, layer in layers.items()
         }
-        if format == "quark" and any(scheme.transform for scheme in self.schemes.values()):
+        if format != "compressed-tensors" and any(
+            scheme.transform for scheme in self.schemes.values()
+        ):
             raise ValueError("transforms are written only in the compressed-tensors format")
         self.jobs = [_copy_job(name, tensor) for name, tensor in rest.items()]
         self.jobs += [_layer_job(name, layer, self.schemes[name]) for name, layer in layers.items()]
@@ -54,6 +64,9 @@ class Writer:
             if scheme.transform and scheme.transform.kind == "hadamard":
                 self.jobs.append(_hadamard_job(name, scheme.transform.size))
                 break
+        if format == "gpt-oss":
+            _require_only_experts(self.schemes, rest)
+            self.jobs = stack_experts(self.jobs)
 
     def config(
         self, source: Mapping[str, Any], kept: Iterable[str], recipe: Mapping[str, Any]
@@ -65,8 +78,7 @@ class Writer:
             for name in dict.fromkeys(["lm_head", *kept])
             if name not in self.schemes and names.reason_to_keep(name) != names.EMBEDDING
         ]
-        module = quark if self._format == "quark" else compressed_tensors
-        quantization = module.write_config(self.schemes, ignore)
+        quantization = _CONFIG_WRITERS[self._format](self.schemes, ignore)
         quantization[RECORD] = {"format_version": FORMAT_VERSION, **recipe}
         return without_quantization(source) | {"quantization_config": quantization}
 
@@ -77,6 +89,16 @@ def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(part, dict):
             part.pop("quantization_config", None)
     return plain
+
+
+def _require_only_experts(schemes: Mapping[str, LayerScheme], rest: Iterable[str]) -> None:
+    dense = [name for name in rest if re.search(r"\bexperts\..*(weight|_proj)$", name)]
+    odd = [n for n, s in schemes.items() if s.activations != "bf16" or not names.EXPERT.match(n)]
+    if dense or odd:
+        raise ValueError(
+            "gpt-oss's format holds all experts in MXFP4 for bf16 activations, and nothing else, "
+            f"which {(dense + odd)[0]} does not fit: use the default format"
+        )
 
 
 def _classify(transform: StoredTensor | LazyTensor | None) -> InputTransform | None:
@@ -90,7 +112,7 @@ def _classify(transform: StoredTensor | LazyTensor | None) -> InputTransform | N
 
 
 def _copy_job(name: str, tensor: StoredTensor | LazyTensor) -> Job:
-    return Job(name, {name: tensor}, lambda: ({name: tensor.read()}, None))
+    return Job(name, {name: tensor}, lambda: ({name: tensor.read()}, {}))
 
 
 def _hadamard_job(layer: str, size: int) -> Job:
@@ -108,15 +130,13 @@ def _layer_job(name: str, layer: OutputLayer, scheme: LayerScheme) -> Job:
         size = scheme.transform.size
         spec = Spec(layer.transform.dtype, (layer.k // size, size, size))
         outputs[f"{name}.{scheme.transform.tensor}"] = spec
-    return Job(name, outputs, partial(_compute_layer, layer, outputs))
+    return Job(name, outputs, partial(_compute_layer, name, layer, outputs))
 
 
-def _compute_layer(
-    layer: OutputLayer, outputs: Mapping[str, Spec]
-) -> tuple[dict[str, Tensor], float | None]:
+def _compute_layer(name: str, layer: OutputLayer, outputs: Mapping[str, Spec]) -> Result:
     q, error = layer.compute()
     codes, scales, *matrices = outputs
     tensors = {codes: q.codes, scales: q.scales}
     if matrices and layer.transform:
         tensors[matrices[0]] = layer.transform.read().expand(outputs[matrices[0]].shape)
-    return tensors, error
+    return tensors, {} if error is None else {name: error}

@@ -40,13 +40,14 @@ class Recipe:
             raise ValueError("the shares are fractions such as 0.25, and add up to 1 at most")
         if self.mxfp8_share and self.activations not in ("auto", "mxfp4"):
             raise ValueError(f"an mxfp8 share needs mxfp4 activations, not {self.activations}")
-        if self.transform != "none" and self.format == "quark":
+        if self.transform != "none" and self.format != "compressed-tensors":
             raise ValueError("transforms are written only in the compressed-tensors format")
 
     @property
     def fresh_activations(self) -> str:
         """For weights that this conversion quantizes."""
-        return "mxfp4" if self.activations == "auto" else self.activations
+        usual = "bf16" if self.format == "gpt-oss" else "mxfp4"
+        return usual if self.activations == "auto" else self.activations
 
     @property
     def needs_calibration(self) -> bool:

@@ -43,7 +43,7 @@ class Report(BaseModel):
 
 
 def caveats(
-    checkpoint: Checkpoint, selection: Selection, schemes: Mapping[str, LayerScheme]
+    checkpoint: Checkpoint, selection: Selection, schemes: Mapping[str, LayerScheme], format: str
 ) -> list[str]:
     """What the user should know before handing the result to another tool."""
     kinds = {scheme.transform.kind for scheme in schemes.values() if scheme.transform}
@@ -56,8 +56,8 @@ def caveats(
         )
     if any(matrix.transposed and not matrix.stack for matrix in selection.chosen.values()):
         notes.append("stock transformers cannot load quantized Conv1D layers: use load_model")
-    if checkpoint.setting("model_type") == "gpt_oss":
-        notes.append("stock tools read gpt-oss's experts only in its own format: use load_model")
+    if checkpoint.setting("model_type") == "gpt_oss" and format != "gpt-oss":
+        notes.append("stock tools read gpt-oss's experts only in its own format: --format gpt-oss")
     if split := selection.split_fusions():
         notes.append(
             f"vLLM fuses the parts of {split[0]} ({len(split)} such layers in all) and needs them "

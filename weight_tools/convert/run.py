@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from weight_tools.checkpoint import names
 from weight_tools.checkpoint.destination import Destination
 from weight_tools.checkpoint.files import CONFIG, REPORT, Location, read_json
 from weight_tools.checkpoint.reader import Checkpoint
@@ -77,6 +78,9 @@ class _Conversion:
         self.checkpoint, self.recipe = checkpoint, recipe
         self.calibrator, self.device = calibrator, device
         self.selection = select(checkpoint, recipe.ignore, padding=False)
+        if recipe.format == "gpt-oss":
+            for name in [name for name in self.selection.chosen if not names.EXPERT.match(name)]:
+                self.selection.keep(name, "gpt-oss's format holds only experts")
         _require_sense(checkpoint, self.selection, recipe, calibrator is not None)
         self.record = recipe.record() | {"calibration": calibrator and calibrator.record()}
         self.shards = sorted({tensor.path for tensor in checkpoint.tensors.values()})
@@ -123,7 +127,7 @@ class _Conversion:
         }
         return Writer(layers, self.checkpoint.remainder(layers), self.recipe.format)
 
-    def report(self, writer: Writer, errors: Mapping[str, float | None]) -> Report:
+    def report(self, writer: Writer, errors: Mapping[str, float]) -> Report:
         layers = [
             Layer(
                 name=name,
@@ -131,7 +135,7 @@ class _Conversion:
                 k=self.selection.chosen[name].k,
                 activations=scheme.activations,
                 transform=scheme.transform.kind if scheme.transform else None,
-                error=None if (error := errors.get(name)) is None else round(error, 5),
+                error=round(errors[name], 5) if name in errors else None,
             )
             for name, scheme in writer.schemes.items()
         ]
@@ -142,7 +146,8 @@ class _Conversion:
             bytes_after=sum(job.nbytes for job in writer.jobs),
             layers=layers,
             unquantized=[Unquantized(name=n, reason=r) for n, r in self.selection.kept.items()],
-            notes=self.selection.notes + caveats(self.checkpoint, self.selection, writer.schemes),
+            notes=self.selection.notes
+            + caveats(self.checkpoint, self.selection, writer.schemes, self.recipe.format),
         )
 
 
@@ -156,6 +161,8 @@ def _require_sense(
             "the source is already MXFP4, and a transform or calibration would round it twice: "
             "start from the unquantized model"
         )
+    if recipe.format == "gpt-oss" and (calibrated or checkpoint.setting("model_type") != "gpt_oss"):
+        raise ValueError("the gpt-oss format is for gpt-oss models, without calibration")
     if not selection.chosen:
         reasons = ", ".join(sorted(set(selection.kept.values()))) or "it has no matrices"
         raise ValueError(f"no layer of the source is left to quantize ({reasons})")

@@ -17,7 +17,7 @@ from transformers.core_model_loading import WeightConverter
 from mxfp4_linear.integrations.transformers import experts, modules
 from weight_tools.checkpoint import names
 from weight_tools.checkpoint.matrices import Matrix
-from weight_tools.checkpoint.reader import Checkpoint
+from weight_tools.checkpoint.reader import MAX_EXPERTS, Checkpoint
 from weight_tools.checkpoint.writer import without_quantization
 
 _REARRANGED = "transformers rearranges it while loading"
@@ -35,8 +35,9 @@ class Skeleton:
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         self.checkpoint, self.dtype = checkpoint, dtype
+        _require_plausible_counts(checkpoint)
         self._config, self._class = _architecture(checkpoint)
-        with torch.device("meta"):
+        with _blaming_the_config(), torch.device("meta"):
             self._meta = self._class._from_config(self._config, dtype=dtype)
         self._conversions = get_model_conversion_mapping(self._meta)
         self._modules = dict(self._meta.named_modules())
@@ -140,6 +141,9 @@ class Skeleton:
         elif path is None:
             return  # such as the layers for speculative decoding, which transformers does not run
         elif weight is None:
+            table = self._modules[path]
+            if isinstance(table, nn.Embedding) and table.weight.shape != (matrix.n, matrix.k):
+                raise _misfit(matrix.name, (matrix.n, matrix.k), table.weight.shape)
             self.obstacles[matrix.name] = f"it is a {type(self._modules[path]).__name__}"
         elif not is_expert and modules.weight_is_read(self._meta, path):
             self.obstacles[matrix.name] = "the model reads its weight directly"
@@ -165,12 +169,10 @@ def _architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
             f"transformers {transformers.__version__} does not know the model type {model_type!r}, "
             "and a checkpoint's own code is not run: upgrade transformers, or serve it with vLLM"
         )
-    try:
+    with _blaming_the_config():
         config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
-    except Exception as error:  # its validators raise types of their own
-        raise ValueError(f"config.json does not describe a valid {model_type}: {error}") from error
-    for name in config.architectures or ():
-        named = getattr(transformers, name, None)
+        classes = [getattr(transformers, name, None) for name in config.architectures or ()]
+    for named in classes:
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
             return config, named
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -178,6 +180,24 @@ def _architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
             f"config.json names no architecture that transformers has for {model_type}"
         )
     return config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _require_plausible_counts(checkpoint: Checkpoint) -> None:
+    """Building a model takes time for each layer and expert, even without weights."""
+    limits = dict.fromkeys(("num_hidden_layers", "n_layer", "num_layers"), len(checkpoint.tensors))
+    limits |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), MAX_EXPERTS)
+    for key, limit in limits.items():
+        if isinstance(count := checkpoint.setting(key), int) and count > limit:
+            raise ValueError(f"config.json has {key}={count}, more than the {limit} that can be")
+
+
+@contextmanager
+def _blaming_the_config() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a bad value surfaces as whatever its first use raises
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise ValueError(f"config.json does not describe a valid model ({cause})") from error
 
 
 @contextmanager

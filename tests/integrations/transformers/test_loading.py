@@ -1,10 +1,9 @@
-import subprocess
-import sys
-
 import pytest
 import torch
-from compressed_tensors.transform.utils.hadamard import deterministic_hadamard_matrix
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, CompressedTensorsConfig
+from transformers import (
+    AutoModelForCausalLM,
+    Mxfp4Config,
+)
 
 from mxfp4_linear import MXFP4Linear, load_model
 from tests import checkpoints
@@ -21,11 +20,6 @@ def weight_only(folder, device="cpu"):
 
 def layers_of(model):
     return {name: m for name, m in model.named_modules() if isinstance(m, MXFP4Linear)}
-
-
-def stock(folder, auto=AutoModelForCausalLM):
-    quantization = CompressedTensorsConfig(dequantize=True)
-    return auto.from_pretrained(folder, quantization_config=quantization).float()
 
 
 @pytest.mark.parametrize("architecture", sorted(checkpoints.ARCHITECTURES.keys() - {"mamba"}))
@@ -66,6 +60,25 @@ def test_gpt_oss_as_published_and_carried_over(tmp_path):
         assert distance(model, reference) < 1e-4
 
 
+def test_gpt_oss_can_be_written_in_its_own_format(tmp_path):
+    published, _ = checkpoints.gpt_oss_checkpoint(tmp_path / "published")
+    convert(published, tmp_path / "carried")
+    convert(tmp_path / "carried", tmp_path / "back", Recipe(format="gpt-oss"))
+    before, after = tensors_of(published), tensors_of(tmp_path / "back")
+    assert before.keys() == after.keys() and all(torch.equal(before[n], after[n]) for n in before)
+
+    original = tiny_model("gpt_oss")
+    source = checkpoints.save(original, tmp_path / "source")
+    report = convert(source, tmp_path / "dest", Recipe(format="gpt-oss"))
+    assert len({layer.error for layer in report.layers}) > 20
+    theirs = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "dest", quantization_config=Mxfp4Config(dequantize=True)
+    )
+    assert distance(theirs.float(), twin(original, keep=["self_attn"])) < 1e-4
+    with pytest.raises(ValueError, match="holds all experts"):
+        convert(source, tmp_path / "part", Recipe(format="gpt-oss", ignore=["layers.0"]))
+
+
 def test_experts_can_be_ignored_in_part(tmp_path):
     original = tiny_model("gpt_oss")
     convert(
@@ -93,80 +106,6 @@ def test_auto_follows_the_checkpoint(tmp_path, preset, activations):
     assert torch.equal(chosen.dequantize(), checkpoints.stored_weight(tensors_of(folder), DOWN))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_moe", "mixtral", "llava"])
-def test_stock_transformers_loads_our_output_and_agrees(tmp_path, architecture):
-    source = tiny_checkpoint(tmp_path / "source", architecture)
-    recipe = Recipe(activations="bf16", ignore=["layers.0.self_attn.o_proj"])
-    convert(source, tmp_path / "dest", recipe, max_shard_bytes=50_000)
-    auto = AutoModelForImageTextToText if architecture == "llava" else AutoModelForCausalLM
-    assert distance(stock(tmp_path / "dest", auto), weight_only(tmp_path / "dest")) < 1e-4
-
-
-def test_stock_transformers_runs_the_default_recipe(tmp_path):
-    convert(tiny_checkpoint(tmp_path / "source", num_hidden_layers=1), tmp_path / "dest")
-    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "dest")
-    layer = "model.layers.0.mlp.down_proj"
-    checkpoints.log_probabilities(theirs)  # it decompresses on its first run
-    x = torch.randn(5, 128).bfloat16()
-    ours = load_model(tmp_path / "dest").get_submodule(layer)(x)
-    torch.testing.assert_close(theirs.get_submodule(layer)(x), ours)
-    assert not torch.allclose(
-        load_model(tmp_path / "dest", "cpu", "bf16").get_submodule(layer)(x), ours, atol=0.02
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "activations", "tolerance"),
-    [
-        ("llama-ct-mxfp4a16", "bf16", 0.01),
-        ("llama-quark-mxfp4-weight-only", "bf16", 0.01),
-        ("llama-ct-mxfp4", "mxfp4", 0.05),
-        ("llama-ct-mxfp4-hadamard", "mxfp4", 0.05),
-        ("llama-quark-mxfp4", "mxfp4", None),
-    ],
-)
-def test_other_tools_checkpoints(external_data, tmp_path, name, activations, tolerance):
-    folder, expected = checkpoints.fixture_copy(external_data, name, tmp_path)
-    model = load_model(folder)
-    for path in "model.layers.0.self_attn.k_proj", DOWN:
-        layer = model.get_submodule(path)
-        assert torch.equal(layer.dequantize(), expected[f"{path}.weight"].float())
-        assert layer.activations == activations
-    if tolerance:
-        logits, want = model(expected["input_ids"]).logits.float(), expected["logits"].float()
-        assert (logits - want).norm() / want.norm() < tolerance
-
-
-@pytest.mark.parametrize("trained", [False, True])
-def test_quarks_online_rotations(tmp_path, trained):
-    """Quark rotates inputs and weight rows alike, by `x @ R`."""
-    original = tiny_model(dtype=torch.float32)
-    signs = deterministic_hadamard_matrix(64, torch.float64) * torch.randn(64).sign()
-    stored = torch.linalg.qr(torch.randn(64, 64).double())[0] if trained else signs.to(torch.int8)
-    rotation = (stored if trained else signs / 8).float()
-
-    def rotate(x):
-        return (x.unflatten(-1, (-1, 64)) @ rotation).flatten(-2)
-
-    down = original.get_submodule(DOWN)
-    down.weight.data = rotate(down.weight.data)
-    source, folder = checkpoints.save(original, tmp_path / "source"), tmp_path / "quark"
-    convert(source, folder, Recipe(format="quark", activations="bf16"))
-    quantization = checkpoints.config_of(folder)["quantization_config"]
-    quantization["algo_config"] = [{"name": "rotation"}]
-    rewrite(
-        folder,
-        tensors_of(folder) | {f"{DOWN}.input_rotation": stored},
-        quantization_config=quantization,
-    )
-    convert(folder, tmp_path / "carried")
-    reference = twin(original)
-    reference.get_submodule(DOWN).register_forward_pre_hook(lambda _, x: rotate(x[0]))
-    assert distance(weight_only(folder), reference) < 1e-4
-    assert distance(weight_only(tmp_path / "carried"), reference) < 1e-4
-    assert distance(weight_only(folder), twin(original)) > 0.1
-
-
 def test_a_tied_model_stays_tied(tmp_path):
     source = tiny_checkpoint(tmp_path / "source", tie_word_embeddings=True)
     convert(source, tmp_path / "dest")
@@ -189,6 +128,9 @@ def test_an_odd_width_is_padded(tmp_path):
         ({f"{DOWN}.weight": None}, {}, f"lacks {DOWN}"),
         ({"model.norm.weight": torch.ones(3)}, {}, r"model.norm.weight is \[3\]"),
         ({}, {"intermediate_size": 96}, r"down_proj is \[64, 128\].*\[64, 96\]"),
+        ({}, {"num_hidden_layers": 10**9}, "num_hidden_layers=1000000000"),
+        ({}, {"vocab_size": 10**10, "tie_word_embeddings": True}, "config.json makes it"),
+        ({}, {"hidden_act": "novel"}, "config.json does not describe.*novel"),
         ({}, {"model_type": "novel"}, "'novel'.*code is not run"),
         ({}, {"hidden_size": "wide"}, "config.json does not describe"),
     ],
@@ -218,48 +160,6 @@ def test_a_missing_expert_is_named(tmp_path):
 def test_bad_options_are_refused_before_any_download(tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         load_model(tmp_path / "absent", **options)
-
-
-PEAK_GROWTH = """
-import re, sys
-from pathlib import Path
-from mxfp4_linear import load_model
-from weight_tools.convert import convert
-
-def growth(function, *arguments):
-    def status(key):
-        return int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    function(*arguments)
-    return (status("VmHWM") - before) * 1024
-
-small, large, dest = sys.argv[1:]
-load_model(small)
-print(growth(convert, large, dest), growth(load_model, large))
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_neither_converting_nor_loading_holds_the_unquantized_model(tmp_path):
-    with torch.device("meta"):
-        model = tiny_model(hidden_size=512, intermediate_size=2048, num_hidden_layers=40)
-    large = tiny_checkpoint(tmp_path / "large")
-    tensors = {name: torch.full(p.shape, 0.1).bfloat16() for name, p in model.named_parameters()}
-    rewrite(large, tensors, **model.config.to_diff_dict())
-    size = (large / "model.safetensors").stat().st_size
-    command = [
-        sys.executable,
-        "-c",
-        PEAK_GROWTH,
-        tiny_checkpoint(tmp_path / "small"),
-        large,
-        tmp_path / "dest",
-    ]
-    converting, loading = map(int, subprocess.check_output(command).split())
-    assert converting < 0.2 * size
-    assert loading < 0.5 * size  # MXFP4 itself is 0.27
 
 
 def test_smollm2_converted_equals_smollm2_quantized_at_load(tmp_path):

@@ -1,5 +1,6 @@
 """The formats in which model makers publish: FP8, and gpt-oss's MXFP4 experts."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt
@@ -36,3 +37,7 @@ class GptOss(Scheme):
 
     def layer(self, name: str) -> LayerScheme | None:
         return LayerScheme("mxfp4", "bf16") if EXPERT.match(name) else None
+
+
+def write_gpt_oss_config(layers: Mapping[str, LayerScheme], kept: Sequence[str]) -> dict[str, Any]:
+    return {"quant_method": "mxfp4", "modules_to_not_convert": list(kept)}
