@@ -47,7 +47,7 @@ def emulated(arch="gfx950", *, aiter=True, tamper=None):
 @contextmanager
 def compiling(arch="gfx950"):
     """Inside, a backend's runner compiles and logs its kernels but runs nothing."""
-    gpu = Gpu(arch, execute=False)
+    gpu = Gpu(arch, sample=lambda launch: 0)
     with _driving(gpu), _importable("aiter", aiter_launcher.module_for(gpu)):
         yield gpu
 

@@ -34,7 +34,6 @@ class Launch:
 @dataclass
 class Gpu:
     arch: str = "gfx950"
-    execute: bool = True  # otherwise kernels are only compiled and logged
     launches: list[Launch] = field(default_factory=list)
     tamper: object = None  # Launch -> CodeObject: plants a deliberate fault
     sample: object = None  # Launch -> how many workgroups to run at each end of it, or None for all
@@ -42,11 +41,11 @@ class Gpu:
     def run(self, launch, arguments):
         """`arguments` holds (name, struct format, value); a tensor is passed as its address."""
         self.launches.append(launch)
-        if not self.execute:
+        sample = self.sample(launch) if self.sample else None
+        if sample == 0:
             return
         code = self.tamper(launch) if self.tamper else launch.code
         buffers = {name: _bytes_of(value) for name, _, value in arguments if torch.is_tensor(value)}
-        sample = self.sample(launch) if self.sample else None
 
         def run_schedule(late):
             memory = Memory(dry=late)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from mxfp4_linear import planning
+from mxfp4_linear import ops, planning
 from mxfp4_linear.planning.amd import tiles
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, PREFILL
 from mxfp4_linear.planning.devices import family_named
@@ -178,7 +178,7 @@ def test_batch_invariance_where_sums_are_inexact(arch, activations, dtype):
     with emulated(arch) as gpu:
         layer = case.layer()
         chosen = planning.distinct_plans(case.problem(layer), family_named(arch))
-        gpu.sample = lambda launch: 1 if launch.is_gemm else None
+        gpu.sample = lambda launch: 1 if launch.is_gemm else 4
         corners = [layer(case.x[:m])[0, :32] for m in chosen.values()]
     assert len(corners) > 2 and ASM not in {plan.path for plan in chosen}
     assert all(torch.equal(corner, corners[0]) for corner in corners)
@@ -198,14 +198,23 @@ def test_dequantize_and_the_state_dict(arch):
 @pytest.mark.parametrize("wide", ["n", "k"])
 @pytest.mark.parametrize("plan", [slow(p) for p in plans.every_form("mxfp4")[1:]], ids=plans.label)
 def test_more_than_2_to_the_31_elements(gpu, monkeypatch, wide, plan):
-    """Only the ends of each launch run. The last rows are where an offset would overflow."""
+    """The op cuts M into pieces. The last rows of a full one are where an offset would overflow."""
     n, k = (2**16, 256) if wide == "n" else (32, 2**16)
-    case = Case(64, n, k)
-    layer, tail = case.layer(), case.x
+    case, pieces = Case(64, n, k), 5
+    layer = case.layer()
     monkeypatch.setattr(planning, "choose", lambda problem, family: plan)
-    x = torch.from_numpy(np.zeros((2**15 + 64, k), np.int16)).view(torch.bfloat16)
-    x[-64:] = tail
-    gpu.sample = lambda launch: 1 if launch.is_gemm else 4 * launch.grid[0]
+    # Gigabytes that nothing touches cost nothing.
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    x = case.x.new_empty(pieces * ops.max_rows(case.problem(layer)), k)
+    x[-64:] = case.x
+
+    def only_the_end(launch):
+        if sum(earlier.name == launch.name for earlier in gpu.launches) < pieces:
+            return 0
+        return 32 if launch.is_gemm else launch.grid[0]
+
+    gpu.launches.clear()
+    gpu.sample = only_the_end
     y = layer(x)
     assert max(x.numel(), y.numel()) > 2**31
     corner = case.select(torch.arange(48, 64), torch.arange(n - 32, n))
