@@ -5,6 +5,7 @@ with CUDA graphs. They start together, then take turns. Exits with 1 if a target
 """
 
 import argparse
+import itertools
 import statistics
 import sys
 import tempfile
@@ -31,7 +32,6 @@ CONTENDERS = {
     "stock": {"quantization": None},
     "ours": {},
     "ours, unfused": {"options": {"fuse": False}},
-    "ours, W4A4": {"options": {"activations": "mxfp4"}},
 }
 # How many times better than stock each figure of "ours" must be.
 TARGETS = {
@@ -100,26 +100,35 @@ def measure(llm, steps):
     return figures | {"weights GiB": weights / 2**30}
 
 
-def compare(hosts, steps):
-    expected, met = hosts["stock"].run(log_probabilities), True
-    rounds = [{name: h.run(measure, steps) for name, h in hosts.items()} for _ in range(3)]
-    for name, host in hosts.items():
-        got = host.run(log_probabilities)
-        error, control = ((other - expected).abs().max() for other in (got, got.roll(8)))
+def outputs_match(hosts):
+    got = {name: host.run(log_probabilities) for name, host in hosts.items()}
+    expected, met = got.pop("stock"), True
+    for name, own in got.items():
+        error, control = ((other - expected).abs().max() for other in (own, own.roll(8)))
         print(f"{name}: log-probabilities within {error:.3f} of stock's (control {control:.2f})")
-        met &= "W4A4" in name or error < LARGEST_GAP < control
-        for figure, target in TARGETS.items():
-            own, stock = (statistics.median(r[n][figure] for r in rounds) for n in (name, "stock"))
-            better = own / stock if figure.startswith("tokens") else stock / own
-            met &= name != "ours" or better >= target
-            print(f"    {figure:<20}{own:9.2f}  {better:.3f}x as good as stock")
-    return bool(met)
+        met &= bool(error < LARGEST_GAP < control)
+    return met
+
+
+def is_fast_enough(hosts, steps):
+    rounds, met = {name: [] for name in hosts}, True
+    for _, name in itertools.product(range(3), hosts):
+        rounds[name].append(hosts[name].run(measure, steps))
+        print(f"{name}:", ", ".join(f"{key} {x:.2f}" for key, x in rounds[name][-1].items()))
+    for (figure, target), name in itertools.product(TARGETS.items(), hosts):
+        own, stock = (statistics.median(r[figure] for r in rounds[n]) for n in (name, "stock"))
+        better = own / stock if figure.startswith("tokens") else stock / own
+        met &= name != "ours" or better >= target
+        print(f"median {figure:<20}{name:<15}{own:9.2f}  {better:.3f}x as good as stock")
+    return met
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="a tiny model on the CPU")
-    rehearse = parser.parse_args().rehearse
+    parser.add_argument("--pause", action="store_true", help="wait for Enter before timing")
+    arguments = parser.parse_args()
+    rehearse = arguments.rehearse
     device = "cpu" if rehearse else "cuda"
     # Stock vLLM has no MXFP4 on a CPU.
     contenders = {"stock": CONTENDERS["ours, unfused"], "ours": {}} if rehearse else CONTENDERS
@@ -145,7 +154,10 @@ def main():
         for host in hosts.values():
             stack.callback(host.close)
         list(pool.map(start, contenders))
-        return compare(hosts, 4 if rehearse else 256)
+        match = outputs_match(hosts)
+        if arguments.pause:
+            input("Press Enter when the GPU is free.\n")
+        return is_fast_enough(hosts, 4 if rehearse else 256) and match
 
 
 if __name__ == "__main__":

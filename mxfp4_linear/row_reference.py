@@ -27,6 +27,7 @@ def map_rows(
     elif kind == "layer_norm":
         y = functional.layer_norm(rows, rows.shape[-1:], eps=eps)
     else:
+        assert other is not None
         y = functional.silu(rows) * other
     if weight is not None:
         y = y * weight

@@ -1,7 +1,9 @@
 """Launching a Triton kernel with little host work."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -63,6 +65,17 @@ def compile_only() -> Iterator[list[Any]]:
         yield collected
     finally:
         _compiled_only.reset(token)
+
+
+@contextmanager
+def compile_in_parallel() -> Iterator[None]:
+    """`compile_only` on several threads. A kernel that fails to compile fails on its first run."""
+    with (
+        ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as threads,
+        triton.AsyncCompileMode(threads, ignore_errors=True),
+        compile_only(),
+    ):
+        yield
 
 
 def _hash_callees_first(function: Any) -> None:

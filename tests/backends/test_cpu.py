@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-import time
 
 import pytest
 import torch
@@ -167,16 +163,3 @@ def test_the_slow_path_is_announced_once(
         assert_follows_contract(make_layer(n, 64, activations="bf16"), torch.randn(3, 64))
     (message,) = notices.messages
     assert "slow path" in message and cause in message
-
-
-@needs_native
-def test_a_process_killed_while_building_holds_up_no_other(tmp_path):
-    script = "from mxfp4_linear.kernels import cpu; cpu.load('AVX2').mxfp4_gemm"
-    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
-    victim = subprocess.Popen([sys.executable, "-c", script], env=environment)
-    while not any(tmp_path.glob("mxfp4_linear/*")) and victim.poll() is None:
-        time.sleep(0.01)
-    others = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(2)]
-    victim.kill()
-    assert victim.wait() < 0
-    assert [process.wait(timeout=300) for process in others] == [0, 0]

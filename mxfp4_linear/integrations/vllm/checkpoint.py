@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
@@ -15,6 +16,7 @@ from weight_tools.checkpoint.scheme import LayerScheme, Scheme
 
 # Tensors that only the writer's own runtime needs. vLLM still wants a parameter for each.
 _UNUSED = ("input_scale", "weight_shape", HADAMARD_TENSOR)
+_FP8_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 _STOCK_NAMES = {"gpt-oss": "gpt_oss_mxfp4"}
 
 
@@ -24,6 +26,7 @@ class Stored:
 
     scheme: LayerScheme | None = None
     scales: str = "weight_scale"
+    fp8_dtype: torch.dtype = torch.float8_e4m3fn
 
 
 class Checkpoint:
@@ -67,10 +70,11 @@ class Checkpoint:
         scheme, dtypes = self.scheme.layer(self._names.get(name, name)), self._tensors(name)
         if scheme is None or scheme.weights == "mxfp4":
             return Stored(scheme)
-        if not dtypes.get("weight", "F8").startswith("F8"):
+        fp8_dtype = _FP8_DTYPES.get(dtypes.get("weight", "F8_E4M3"))
+        if fp8_dtype is None:
             return Stored()
         is_tiled = "weight_scale_inv" in dtypes if dtypes else scheme.tile is not None
-        return Stored(scheme, "weight_scale_inv" if is_tiled else "weight_scale")
+        return Stored(scheme, "weight_scale_inv" if is_tiled else "weight_scale", fp8_dtype)
 
     def unused_tensors(self, name: str) -> set[str]:
         return self._tensors(name).keys() & set(_UNUSED)

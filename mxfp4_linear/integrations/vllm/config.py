@@ -90,10 +90,13 @@ class MXFP4Config(QuantizationConfig):
         return getattr(self.checkpoint.stock, "kv_cache_scheme", None)
 
     def get_cache_scale(self, name: str) -> Any:
-        return (self.checkpoint.stock or super()).get_cache_scale(name)
+        return self._kv_cache_config().get_cache_scale(name)
 
     def get_cache_scale_mapper(self) -> Any:
-        return (self.checkpoint.stock or super()).get_cache_scale_mapper()
+        return self._kv_cache_config().get_cache_scale_mapper()
 
     def get_kv_cache_dtype(self, prefix: str) -> Any:
-        return (self.checkpoint.stock or super()).get_kv_cache_dtype(prefix)
+        return self._kv_cache_config().get_kv_cache_dtype(prefix)
+
+    def _kv_cache_config(self) -> Any:
+        return self.checkpoint.stock or super()

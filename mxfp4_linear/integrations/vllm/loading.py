@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.parameter import ModelWeightParameter
 
 from mxfp4_linear.integrations.vllm.checkpoint import Stored
 from weight_tools.checkpoint.matrices import dequantize_fp8
 from weight_tools.checkpoint.scheme import InputTransform
-from weight_tools.codec import BLOCK, MXFP4Tensor, quantize, require_finite
+from weight_tools.codec import BLOCK, MXFP4Tensor, quantize, require_finite, scale_values
 from weight_tools.layouts.plain import round_up
 from weight_tools.transforms import transform_weight
 
@@ -25,6 +26,7 @@ class Recipe:
     rule: str
     transform: InputTransform | None
     batch_invariant: bool
+    is_dummy: bool  # vLLM makes up the weights
 
 
 class Shard:
@@ -52,8 +54,8 @@ class Shard:
         if stored.scheme is None:
             self._add_matrix(layer, "weight", dtype, 1)
         elif stored.scheme.weights == "fp8":
-            self._add_matrix(layer, "weight", dtype, 1)  # FP8 values are exact in any of ours
-            self._add_matrix(layer, stored.scales, torch.float32, self._fp8_run(), _load_fp8_scales)
+            self._add_matrix(layer, "weight", stored.fp8_dtype, 1)
+            self._add_matrix(layer, stored.scales, torch.float32, self.fp8_run(), _load_fp8_scales)
         else:
             self._add_matrix(layer, stored.scheme.codes, torch.uint8, 2)
             self._add_matrix(layer, stored.scales, torch.uint8, BLOCK)
@@ -63,6 +65,10 @@ class Shard:
             self._add(layer, transform.tensor, shape, torch.float32, _load_transform)
         for name in self.recipe.unused:
             _add_sink(layer, name)
+
+    def is_complete(self, layer: nn.Module) -> bool:
+        expected = sum(getattr(layer, name).numel() for name in self.names)
+        return bool(get_layerwise_info(layer).load_numel >= expected)
 
     def take(self, layer: Any) -> tuple[MXFP4Tensor, Tensor | None]:
         """The weight and its transform. The loaded parameters are removed from `layer`."""
@@ -74,8 +80,8 @@ class Shard:
         else:
             weight = tensors.pop("weight")
             if stored.scheme:
-                tile = 1, self._fp8_run()
-                weight = dequantize_fp8(weight, tensors[stored.scales], tile, weight.dtype)
+                tile = 1, self.fp8_run()
+                weight = dequantize_fp8(weight, tensors[stored.scales], tile, layer.params_dtype)
             if matrices is not None:
                 weight = transform_weight(weight, matrices)
             q = quantize(weight, self.recipe.rule)
@@ -85,7 +91,7 @@ class Shard:
     def _matrices(self, prefix: str, tensors: dict[str, Tensor]) -> Tensor | None:
         transform = self.recipe.transform
         if transform is None or transform.tensor is None:
-            return transform and transform.matrices(None)
+            return None if transform is None else transform.matrices(None)
         by_part = tensors[transform.tensor]
         require_finite(by_part, f"{prefix}.{transform.tensor}")
         if not (by_part == by_part[0]).all():
@@ -97,7 +103,7 @@ class Shard:
         narrow = by_part[0].bfloat16()
         return narrow if torch.equal(narrow.float(), by_part[0]) else by_part[0].clone()
 
-    def _fp8_run(self) -> int:
+    def fp8_run(self) -> int:
         """How many weights in a row share an FP8 scale, once the scales are spread out."""
         scheme = self.recipe.stored.scheme
         return math.gcd(BLOCK, scheme.tile[1]) if scheme and scheme.tile else BLOCK
@@ -137,8 +143,9 @@ def _load_matrix(layer: Any, param: Any, loaded_weight: Tensor, *part: Any, **na
 def _load_fp8_scales(layer: Any, param: Any, loaded_weight: Tensor, *part: Any) -> None:
     """Spread scales by tensor, row or tile over rows, so that vLLM shards them like the weight."""
     shard = layer.quant_method.shard
-    tile, run = shard.recipe.stored.scheme.tile, shard._fp8_run()
-    scales, columns = loaded_weight.float(), round_up(layer.input_size, run) // run
+    tile, run = shard.recipe.stored.scheme.tile, shard.fp8_run()
+    scales = (scale_values if loaded_weight.dtype == torch.uint8 else Tensor.float)(loaded_weight)
+    columns = round_up(layer.input_size, run) // run
     if tile:
         scales = scales.repeat_interleave(tile[0], 0).repeat_interleave(tile[1] // run, 1)
     else:

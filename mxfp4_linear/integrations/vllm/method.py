@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 
 from mxfp4_linear import ops, packing
 from mxfp4_linear.integrations.vllm.loading import Recipe, Shard
-from mxfp4_linear.integrations.vllm.startup import Startup
+from mxfp4_linear.integrations.vllm.startup import Startup, logger
 
 # vLLM's own mark for a prepared layer, which it clears before a reload.
 _PREPARED = "_already_called_process_weights_after_loading"
@@ -41,6 +41,9 @@ class MXFP4LinearMethod(LinearMethodBase):
         if getattr(layer, _PREPARED, False):
             self.startup.finish()
             return
+        # vLLM checks this for unquantized models only. Some leave a layer unloaded on purpose.
+        if not (self.recipe.is_dummy or self.shard.is_complete(layer)):
+            logger.warning("%s: the checkpoint lacks some or all of its tensors", layer.prefix)
         weight, transform = self.shard.take(layer)
         codes, scales, spec = packing.pack(
             weight, self.recipe.activations, self.recipe.batch_invariant
@@ -59,7 +62,7 @@ class MXFP4LinearMethod(LinearMethodBase):
         if getattr(layer, "_use_min_latency_gemm", False):
             layer._use_min_latency_gemm = False
         setattr(layer, _PREPARED, True)
-        self.startup.layers[layer.prefix] = layer
+        self.startup.layers.add(layer)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.shard.padding != (0, 0):

@@ -49,7 +49,7 @@ def producer_of(x: Any) -> Producer | None:
     vectors = [node for node in (made.weight, made.bias) if node is not None]
     if None in sources or any(value(vector).shape != (width,) for vector in vectors):
         return None
-    made.x, made.residual = [*sources, None][:2]
+    made.x, made.residual = sources[0], sources[1] if len(sources) == 2 else None
     return made
 
 

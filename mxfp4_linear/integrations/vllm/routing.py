@@ -34,12 +34,12 @@ class Router:
         self.startup = Startup(vllm_config, self.ignore)
         if self.options.table is not None:
             ops.use_table(self.options.table)
-        if checkpoint.scheme.has_mxfp4 and not self._is_source():
-            for option in sorted({"rule", "transform"} & self.options.model_fields_set):
-                raise ValueError(
-                    f"the option {NAME}.{option} is for weights that are quantized at load, and "
-                    "this checkpoint is in MXFP4 already: drop it, or serve the original model"
-                )
+        idle = {"rule", "transform"} & self.options.model_dump(exclude_defaults=True).keys()
+        if idle and checkpoint.scheme.has_mxfp4 and not self._is_source():
+            raise ValueError(
+                f"the option {NAME}.{min(idle)} is for weights that are quantized at load, and "
+                "this checkpoint is in MXFP4 already: drop it, or serve the original model"
+            )
 
     def method_for(self, layer: torch.nn.Module, prefix: str, fused: dict[str, list[str]]) -> Any:
         if self.checkpoint.stock:
@@ -72,7 +72,7 @@ class Router:
         return MXFP4LinearMethod(self._recipe(prefix, stored, frozenset(unused)), self.startup)
 
     def _recipe(self, prefix: str, stored: Stored, unused: frozenset[str]) -> Recipe:
-        activations = self.options.activations
+        activations: str = self.options.activations
         transform = InputTransform("hadamard", BLOCK) if self.options.transform != "none" else None
         if stored.scheme and stored.scheme.weights == "mxfp4":
             transform = stored.scheme.transform
@@ -81,13 +81,11 @@ class Router:
             # MLA recovers this weight by running an identity matrix through it, and decodes with
             # that copy. Rounded activations would distort the copy, and set prefill apart from it.
             activations = "bf16"
-        recipe = Recipe(
-            stored, unused, activations, self.options.rule, transform, envs.VLLM_BATCH_INVARIANT
-        )
         if self.is_dummy:  # random bytes make no scales, so quantize random weights instead
+            stored, unused = Stored(), frozenset()
             transform = transform and replace(transform, kind="hadamard")
-            return replace(recipe, stored=Stored(), unused=frozenset(), transform=transform)
-        return recipe
+        invariant, rule = envs.VLLM_BATCH_INVARIANT, self.options.rule
+        return Recipe(stored, unused, activations, rule, transform, invariant, self.is_dummy)
 
     def _experts_method(self, layer: RoutedExperts, prefix: str, is_ignored: bool) -> Any:
         if self.checkpoint.experts_have_transform(prefix):

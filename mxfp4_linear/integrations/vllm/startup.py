@@ -1,11 +1,12 @@
 """What happens once, when a model's weights are in: compile key, warm-up and summary."""
 
 import hashlib
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet
 
 from vllm.logger import init_logger
 
@@ -19,11 +20,11 @@ _ORIGINS = {None: "quantized at load", "fp8": "requantized from FP8", "mxfp4": "
 
 
 class Startup:
-    """Where each layer went, by name."""
+    """Our layers, and by name the others with where they went."""
 
     def __init__(self, vllm_config: Any, ignore: IgnoreList) -> None:
         self.vllm_config, self.ignore = vllm_config, ignore
-        self.layers: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        self.layers: WeakSet[Any] = WeakSet()
         self.kept: dict[str, str] = {}
         self.experts: dict[str, str] = {}
         self.max_tokens = vllm_config.scheduler_config.max_num_batched_tokens
@@ -36,15 +37,20 @@ class Startup:
         self._finished = len(self.layers)
         if isinstance(self.vllm_config.additional_config, dict):
             self.vllm_config.additional_config[COMPILE_KEY] = self._compile_key()
-        for layer in {_signature(layer): layer for layer in self.layers.values()}.values():
-            self._warm_up(layer)
+        on_gpu = {_signature(layer): layer for layer in self.layers if layer.weight.is_cuda}
+        if on_gpu:
+            from mxfp4_linear.backends.launch import compile_in_parallel  # imports Triton
+
+            with compile_in_parallel():
+                self._warm_up(on_gpu.values())
+            self._warm_up(on_gpu.values())
         logger.info("%s", "\n  ".join(self.summary()))
         is_staged = self.vllm_config.parallel_config.pipeline_parallel_size > 1
         for complaint in self.ignore.complaints():
             logger.warning("%s: %s%s", NAME, complaint, " of this stage" if is_staged else "")
 
     def summary(self) -> list[str]:
-        layers = list(self.layers.values())
+        layers = list(self.layers)
         methods = [layer.quant_method for layer in layers]
         before = sum(method.spec.n * method.spec.k * 2 for method in methods) / 2**20
         after = sum(t.nbytes for layer in layers for t in _tensors(layer) if t is not None) / 2**20
@@ -65,16 +71,16 @@ class Startup:
 
     def _compile_key(self) -> str:
         """vLLM's key knows the model's name, but not what the checkpoint under it now declares."""
-        layers = {name: _signature(layer) for name, layer in self.layers.items()}
-        factors = [sorted(part.items()) for part in (layers, self.kept, self.experts)]
+        layers = sorted((layer.prefix, _signature(layer)) for layer in self.layers)
+        factors = layers, sorted(self.kept.items()), sorted(self.experts.items())
         return hashlib.sha256(repr((version("mxfp4-linear"), factors)).encode()).hexdigest()
 
-    def _warm_up(self, layer: Any) -> None:
-        codes, scales, transform = _tensors(layer)
-        # Whether a layer's bias reaches the kernel depends on the rank and on the caller.
-        for bias in [None] if layer.bias is None else [None, layer.bias]:
-            operands = codes, scales, bias, transform, layer.quant_method.spec
-            for op in ops, fused:
+    def _warm_up(self, layers: Iterable[Any]) -> None:
+        for layer, op in itertools.product(layers, (ops, fused)):
+            codes, scales, transform = _tensors(layer)
+            # Whether a layer's bias reaches the kernel depends on the rank and on the caller.
+            for bias in [None] if layer.bias is None else [None, layer.bias]:
+                operands = codes, scales, bias, transform, layer.quant_method.spec
                 op.warm_up(*operands, layer.params_dtype, self.max_tokens)
 
 
@@ -97,4 +103,4 @@ def _path(layer: Any, tokens: int) -> str:
 
 
 def _tally(labels: Iterable[str]) -> str:
-    return ", ".join(f"{label} x {count}" for label, count in Counter(labels).most_common())
+    return ", ".join(f"{label} x {count}" for label, count in Counter(sorted(labels)).most_common())

@@ -52,12 +52,13 @@ _llm = None  # in the child
 
 class Host:
     def __init__(self, log_file, device="cpu", **environment):
-        self._log_file = log_file
+        self.device, self._log_file = device, log_file
         self._defaults = {} if device == "cpu" else {"attention_backend": "TRITON_ATTN"}
         context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
         context.set_forkserver_preload(["tests.integrations.vllm.preload"])
         environment = (CPU_ENVIRONMENT if device == "cpu" else GPU_ENVIRONMENT) | environment
         self._pool = ProcessPoolExecutor(1, context, _enter, (log_file, environment))
+        self._pool.submit(import_vllm)  # while the caller makes a model
 
     def __enter__(self):
         return self
@@ -101,6 +102,17 @@ def _enter(log_file, environment):
     with open(log_file, "a") as log:
         for stream in sys.stdout, sys.stderr:
             os.dup2(log.fileno(), stream.fileno())
+
+
+def import_vllm():
+    """Also the tests' model classes, each of which vLLM would start an interpreter to inspect."""
+    from vllm import LLM, ModelRegistry  # noqa: F401
+
+    families = ["Llama"]
+    if "MXFP4_CPU_HARNESS" in os.environ:
+        families += ["Transformers", "Qwen3", "Qwen3Moe", "DeepseekV2", "OPT"]
+    for name in (f"{family}ForCausalLM" for family in families):
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
 def _start(model, arguments):

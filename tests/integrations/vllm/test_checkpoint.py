@@ -71,7 +71,7 @@ def test_each_format_matches_its_twin_and_reloads(host, tmp_path, name):
     twin, other_twin = save(tmp_path / "first"), save(tmp_path / "second", seed=1)
     decoded = host.start(tmp_path / "first").run(decode)
     assert gap(decoded, twin) < MATCH < MISMATCH < gap(decoded, other_twin)
-    assert "activations: bf16 x 8" in host.log
+    assert "activations: bf16 x 8" in host.log and "lacks" not in host.log
     host.run(reload, tmp_path / "second")
     assert gap(host.run(decode), other_twin) < MATCH
 

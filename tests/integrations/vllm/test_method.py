@@ -1,7 +1,15 @@
 """Unquantized checkpoints, quantized as they load."""
 
+import os
+import re
+import signal
+import time
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
+from contextlib import suppress
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.integrations.vllm import twins
@@ -137,6 +145,41 @@ def test_lora_on_a_quantized_base(host, tmp_path):
     adapted.save_pretrained(tmp_path / "adapter")
     assert gap(host.run(decode, tmp_path / "adapter"), adapted) < MATCH
     assert gap(decoded, adapted) > MISMATCH
+
+
+def test_a_missing_tensor_is_reported(host, tmp_path):
+    save_model(tmp_path, store=twins.fp8, quantization_config=twins.FP8_CONFIG)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["model.layers.1.self_attn.o_proj.weight"]
+    save_file(tensors, tmp_path / "partial")
+    (tmp_path / "partial").replace(tmp_path / "model.safetensors")
+    with suppress(ValueError):  # what was never written may happen to be NaN
+        host.start(tmp_path)
+    assert re.findall(r"layers\.(\S+): the checkpoint lacks", host.log) == ["1.self_attn.o_proj"]
+
+
+def test_dummy_weights_in_a_packed_format(host, tmp_path):
+    config = twins.ct_config(twins.ct_group(activation_bits=4), transform="per-block")
+    save_model(tmp_path, quantization_config=config)
+    (tmp_path / "model.safetensors").unlink()
+    decoded = host.start(tmp_path, load_format="dummy").run(decode)
+    assert all(logprob > -100 for _, tokens in decoded for _, logprob in tokens)
+    assert "activations: mxfp4 x 8" in host.log and "lacks" not in host.log
+
+
+def test_an_engine_killed_while_building_a_kernel_holds_up_no_other(llama, tmp_path, new_host):
+    _, folder, twin = llama
+    victim = Host(tmp_path / "victim.log", XDG_CACHE_HOME=str(tmp_path))
+    others = [new_host(XDG_CACHE_HOME=str(tmp_path)) for _ in range(2)]
+    process = victim.call(os.getpid)
+    with ThreadPoolExecutor(3) as threads:
+        doomed = threads.submit(victim.start, folder)
+        while not any(tmp_path.glob("mxfp4_linear/*")) and not doomed.done():
+            time.sleep(0.01)
+        started = threads.map(lambda host: host.start(folder), others)
+        os.kill(process, signal.SIGKILL)
+        assert isinstance(doomed.exception(), BrokenExecutor)
+        assert all(gap(host.run(decode), twin) < MATCH for host in started)
 
 
 def poisoned(name, weight):

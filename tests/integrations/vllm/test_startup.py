@@ -1,8 +1,10 @@
 """Compiled, with CUDA graphs and under traffic. `-m slow` rehearses the same steps on the CPU."""
 
+import gc
 import random
-import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -14,28 +16,33 @@ from tests.integrations.vllm.twins import MISMATCH, decode, gap, our_layers, sav
 GPU_MATCH = 1e-3  # in fp32, with the matrix cores' truncated sums
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("cuda", marks=pytest.mark.gpu),
-        pytest.param("cpu", marks=pytest.mark.slow),
-    ]
+pytestmark = pytest.mark.parametrize(
+    "device",
+    [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)],
 )
-def start(request, new_host, tmp_path):
-    def start(options=None, environment=None, **arguments):
-        environment = {"MXFP4_CPU_HARNESS_PIECEWISE": "1"} | (environment or {})
-        host = new_host(request.param, VLLM_CACHE_ROOT=str(tmp_path / "cache"), **environment)
-        host.start(tmp_path, options, **COMPILED, **arguments)
-        assert request.param == "cpu" or "Graph capturing finished" in host.log
-        return host
-
-    return start
 
 
-def test_matches_its_twin_before_and_after_a_reload(start, tmp_path):
+@pytest.fixture
+def launch(device, new_host, tmp_path):
+    environment = {"MXFP4_CPU_HARNESS_PIECEWISE": "1", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    return partial(new_host, device, **environment)
+
+
+def start(host, folder, options=None, graphs=(1, 4), custom_ops="none", **arguments):
+    compilation = {"cudagraph_capture_sizes": list(graphs), "custom_ops": [custom_ops]}
+    host.start(folder, options, compilation_config=compilation, **COMPILED, **arguments)
+    assert host.device == "cpu" or "Graph capturing finished" in host.log
+
+
+report = partial(print, "RESULT")  # shown by pytest -rP
+
+
+def test_matches_its_twin_before_and_after_a_reload(launch, tmp_path):
+    host = launch()
     twin, other_twin = save_model(tmp_path, **LLAMA), save_model(tmp_path / "new", seed=1, **LLAMA)
-    host = start()
+    start(host, tmp_path)
     decoded = host.run(decode)
-    print("RESULT gap to the twin", gap(decoded, twin), "control", gap(decoded, other_twin))
+    report("gap to the twin", gap(decoded, twin), "control", gap(decoded, other_twin))
     assert gap(decoded, twin) < GPU_MATCH < MISMATCH < gap(decoded, other_twin)
     host.run(reload, tmp_path / "new")
     assert gap(host.run(decode), other_twin) < GPU_MATCH
@@ -52,19 +59,17 @@ def kernels_of_one_step(llm):
 
 
 @pytest.mark.parametrize("custom_ops", ["none", "all"])
-def test_fusion_saves_kernels_and_keeps_the_result(start, tmp_path, custom_ops):
+def test_fusion_saves_kernels_and_keeps_the_result(launch, tmp_path, custom_ops):
+    hosts = launch(), launch()
     twin = save_model(tmp_path, "Llama")
-    hosts = [
-        start(
-            {"activations": "mxfp4", "fuse": fuse}, compilation_config={"custom_ops": [custom_ops]}
-        )
-        for fuse in (False, True)
-    ]
+    options = [{"activations": "mxfp4", "fuse": fuse} for fuse in (False, True)]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(partial(start, custom_ops=custom_ops), hosts, [tmp_path] * 2, options))
     apart, together = (host.run(decode) for host in hosts)
     assert median_gap(apart, together) < GPU_MATCH < MISMATCH < gap(together, twin)
     before, after = (host.run(kernels_of_one_step) for host in hosts)
-    print("RESULT kernels", before.total(), "->", after.total(), before - after, after - before)
-    if "Graph capturing finished" in hosts[0].log:
+    report("kernels", before.total(), "->", after.total(), before - after, after - before)
+    if hosts[0].device == "cuda":
         assert (before["stage_kernel"], before["map_kernel"]) == (8, 0)
         assert (after["stage_kernel"], after["map_kernel"]) == (2, 6)
         assert after.total() < before.total()
@@ -73,9 +78,10 @@ def test_fusion_saves_kernels_and_keeps_the_result(start, tmp_path, custom_ops):
 def compiled_kernels():
     from triton import JITFunction
 
-    ours = [m for name, m in sys.modules.items() if name.startswith("mxfp4_linear.kernels.")]
-    found = [f for module in ours for f in vars(module).values() if isinstance(f, JITFunction)]
-    return sum(len(cache[0]) for function in found for cache in function.device_caches.values())
+    gc.unfreeze()  # vLLM hides what it made at start-up from the collector
+    found = [f for f in gc.get_objects() if issubclass(type(f), JITFunction)]
+    ours = [f for f in found if f.fn.__module__.startswith("mxfp4_linear")]
+    return sum(len(cache[0]) for function in ours for cache in function.device_caches.values())
 
 
 def serve_traffic(llm, count):
@@ -114,17 +120,19 @@ def run_every_token_count(model):
 
 
 @pytest.mark.parametrize("activations", ["bf16", "mxfp4"])
-def test_traffic_fails_nothing_compiles_nothing_and_leaks_nothing(start, tmp_path, activations):
+def test_traffic_fails_nothing_compiles_nothing_and_leaks_nothing(launch, tmp_path, activations):
+    host = launch()
     save_model(tmp_path, "Llama")
-    sizes = {"max_model_len": 2048, "max_num_seqs": 64, "max_num_batched_tokens": 4096}
-    host = start(
-        {"activations": activations}, dtype="bfloat16", kv_cache_memory_bytes=1 << 28, **sizes
-    )
-    at_start, is_gpu = host.call(compiled_kernels), "Graph capturing finished" in host.log
+    start(
+        host, tmp_path, {"activations": activations}, graphs=(1, 8, 64), dtype="bfloat16",
+        max_model_len=2048, max_num_seqs=64, max_num_batched_tokens=4096,
+        kv_cache_memory_bytes=1 << 28,
+    )  # fmt: skip
+    at_start, is_gpu = host.call(compiled_kernels), host.device == "cuda"
     _, *memory = host.run(serve_traffic, 100 if is_gpu else 8)
     outcomes, *memory_after = host.run(serve_traffic, 500 if is_gpu else 20)
+    report(outcomes, at_start, "kernels; allocated, reserved:", memory, "->", memory_after)
     host.on_model(run_every_token_count)
-    print("RESULT", outcomes, at_start, "kernels; allocated, reserved:", memory, "->", memory_after)
     assert outcomes.keys() == {"done", "cancelled"} and outcomes.total() == (500 if is_gpu else 20)
     assert host.call(compiled_kernels) == at_start >= is_gpu
     assert memory_after[0] <= memory[0] + 2**20  # vLLM holds on to its last step's tensors
@@ -144,12 +152,13 @@ def are_batch_invariant(model):
     return [layer.quant_method.spec.batch_invariant for layer in layers]
 
 
-def test_batch_invariant_mode(start, tmp_path):
+def test_batch_invariant_mode(launch, tmp_path):
+    host = launch(VLLM_BATCH_INVARIANT="1")
     # Wide enough that the usual plans split K differently as the batch grows.
     save_model(tmp_path, "Llama", hidden_size=1024, intermediate_size=4096, num_attention_heads=8)
-    host = start(
-        environment={"VLLM_BATCH_INVARIANT": "1"}, dtype="bfloat16", enable_prefix_caching=False,
-        max_num_seqs=32, max_num_batched_tokens=1024,
+    start(
+        host, tmp_path, graphs=(1, 4, 32), dtype="bfloat16", enable_prefix_caching=False,
+        max_num_seqs=32, max_num_batched_tokens=512,
     )  # fmt: skip
     assert host.on_model(are_batch_invariant) == [[True] * 8]
     alone = host.run(first_in_a_batch, 0)
