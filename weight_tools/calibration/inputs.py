@@ -6,7 +6,7 @@ from torch import Tensor
 from weight_tools.codec import BLOCK, round_to_mxfp4, round_to_mxfp8
 from weight_tools.transforms import apply_blocks, hadamard
 
-_DAMPING = 0.01
+DAMPING = 0.01
 
 
 def choose_transform(kind: str, weight: Tensor, x: Tensor) -> Tensor | None:
@@ -44,11 +44,11 @@ def pieces(x: Tensor) -> tuple[Tensor, ...]:
     return x.split(256 if x.is_cpu else 8192)
 
 
-def damped(moment: Tensor, damping: float = _DAMPING) -> Tensor:
+def damped(moment: Tensor) -> Tensor:
     """Second moments [..., K, K] with a share of their mean diagonal added: always invertible."""
     level = moment.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)
     result = moment.clone()
-    result.diagonal(dim1=-2, dim2=-1).add_(torch.where(level > 0, damping * level, 1))
+    result.diagonal(dim1=-2, dim2=-1).add_(torch.where(level > 0, DAMPING * level, 1))
     return result
 
 

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from weight_tools.calibration.inputs import damped
+from weight_tools.calibration.inputs import DAMPING, damped
 
 # Plain least squares shrinks a weight to quiet its inputs' noise, and the signal fades with depth.
 # Taking this share of the exact inputs into the correlation keeps outputs at about their size.
 _EXACT_SHARE = 0.4
-_STEP = 0.8
 _NEIGHBOURS = 15  # directions, of similar energy, over which agreement is averaged
 
 
@@ -20,12 +19,14 @@ class Regression:
     """
 
     def __init__(self, weight: Tensor) -> None:
-        self._moment = weight.new_zeros(weight.shape[1], weight.shape[1])
+        self._moment, self._noise = weight.new_zeros(2, weight.shape[1], weight.shape[1])
         self._pulls = weight.new_zeros(2, *weight.shape)
 
     def add(self, half: int, x: Tensor, exact: Tensor, miss: Tensor) -> None:
         """Inputs [tokens, K], the same without any rounding, and what outputs [tokens, N] lack."""
         self._pulls[half] += miss.T @ x.lerp(exact, _EXACT_SHARE)
+        noise = exact - x
+        self._noise += noise.T @ noise
         x = x.float()
         # The moment is symmetric, so its upper right quarter is left for `solve` to mirror.
         middle = x.shape[1] // 2
@@ -35,7 +36,9 @@ class Regression:
     def solve(self) -> tuple[Tensor, Tensor]:
         """The change [N, K], and the damped second moment [K, K] of the inputs."""
         moment = damped(self._moment.tril() + self._moment.tril(-1).T)
-        energies, directions = torch.linalg.eigh(moment)
+        # Without the noise here, a direction that only the exact inputs have would blow up.
+        energies, directions = torch.linalg.eigh(moment + self._noise)
+        energies.clamp_(min=DAMPING * moment.diagonal().mean())  # the noise was summed in 16 bits
         first, second = self._pulls @ directions
         both = first + second
         # Each direction of the input is corrected by the share on which the halves agree.
@@ -43,4 +46,4 @@ class Regression:
         trust = torch.avg_pool1d(
             agreed[None], _NEIGHBOURS, 1, _NEIGHBOURS // 2, count_include_pad=False
         )
-        return both.mul_(_STEP * trust.clamp_(0, 1) / energies) @ directions.T, moment
+        return both.mul_(trust.clamp_(0, 1) / energies) @ directions.T, moment
