@@ -1,20 +1,19 @@
 """NVIDIA Hopper: weights are decoded to bf16 in registers, on their way to the tensor cores."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from mxfp4_linear.backends import steps
 from mxfp4_linear.backends.base import Backend, Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.kernels.hopper_decode import decode_kernel
-from mxfp4_linear.kernels.hopper_gemm import wgmma_kernel
 from mxfp4_linear.kernels.hopper_pipeline import pipeline_kernel
 from mxfp4_linear.kernels.hopper_weights import read_hopper_tile
 from mxfp4_linear.planning import Plan, Problem
@@ -38,10 +37,11 @@ class HopperBackend(Backend):
         return out
 
     def runner(self, problem: Problem, plan: Plan) -> Runner:
-        return steps.staging_to_bf16(problem, self.feed(problem, plan).gemm, pdl=True)
+        gemm = self.feed(problem, plan).gemm
+        return steps.staging_to_bf16(problem, gemm, pdl=True, many_tokens=plan.block_m >= 128)
 
     def feed(self, problem: Problem, plan: Plan) -> Feed:
-        make = _pipelined_gemm if plan.path == tiles.PIPELINE else _tiled_gemm
+        make = _pipelined_gemm if plan.path == tiles.PIPELINE else _decode_gemm
         gemm = steps.summing_splits(problem, plan, make(problem, plan), pdl=True)
         return steps.bf16_feed(problem, gemm, pdl=True)
 
@@ -51,23 +51,17 @@ def _constants(problem: Problem, plan: Plan) -> dict[str, Any]:
     return {
         "N": problem.n, "K": problem.k, "TERMS": bf16_terms(problem),
         "BM": plan.block_m, "BN": plan.block_n, "BK": plan.block_k, "SPLIT": plan.split_k,
-        "STAGES": plan.stages, "PREFETCH": prefetch, "AHEAD": ahead, "launch_pdl": True,
+        "PREFETCH": prefetch, "AHEAD": ahead, "launch_pdl": True,
     }  # fmt: skip
 
 
-def _tiled_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
-    m, width, terms = problem.m, staged_width(problem), bf16_terms(problem)
-    constants = _constants(problem, plan)
-    constants |= {"WIDTH": width, "num_warps": plan.warps, "num_stages": plan.stages}
-    grid = (tiles.programs(problem, plan),)
-    if plan.path == tiles.DECODE:
-        kernel = Kernel(decode_kernel, grid, **constants)
-    else:
-        kernel = Kernel(wgmma_kernel, grid, TMA=tiles.uses_tma(plan), **constants)
-    if not tiles.uses_tma(plan):
-        return lambda *operands: kernel(*operands, m)
-    geometry = [terms * m, width], [width, 1], [plan.block_m, plan.block_k]
-    return lambda x, *operands: kernel(TensorDescriptor(x, *geometry), *operands, m)
+def _decode_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
+    m = problem.m
+    kernel = Kernel(
+        decode_kernel, (tiles.programs(problem, plan),),
+        WIDTH=staged_width(problem), num_warps=plan.warps, **_constants(problem, plan),
+    )  # fmt: skip
+    return lambda *operands: kernel(*operands, m)
 
 
 def _pipelined_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
@@ -77,30 +71,39 @@ def _pipelined_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
         pipeline_kernel,
         (min(tiles.programs(problem, plan), _multiprocessors() * tiles.resident(problem, plan)),),
         GROUPS=groups, REGISTERS=multiplying, LOADER_REGISTERS=tiles.LOADER_REGISTERS,
-        EARLY=tiles.EARLY, num_warps=4, maxnreg=at_launch, **_constants(problem, plan),
+        STAGES=plan.stages, num_warps=4, maxnreg=at_launch, **_constants(problem, plan),
     )  # fmt: skip
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
-    x_block = [plan.block_m, plan.block_k]
-    x_geometry = (
-        [bf16_terms(problem) * m, width], [width, 1], x_block,
-        gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2),
-    )  # fmt: skip
-    code_geometry, scale_geometry = (
-        (
-            [strips, k_tiles * words], [k_tiles * words, 1],
-            [plan.block_n // groups // 16, plan.block_k // 64 * words],
-            gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2),
-        )
+    group_strips, step_tiles = plan.block_n // groups // 16, plan.block_k // 64
+    describe_x = _describer([bf16_terms(problem) * m, width], [plan.block_m, plan.block_k], 16, 128)
+    describe_codes, describe_scales = (
+        _describer([strips, k_tiles * words], [group_strips, step_tiles * words], 32, 0)
         for words in (128, 8)
-    )  # fmt: skip
+    )
 
     def gemm(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        kernel(
-            GluonDescriptor(x, *x_geometry), GluonDescriptor(codes, *code_geometry),
-            GluonDescriptor(scales, *scale_geometry), codes, scales, bias, out, m,
-        )  # fmt: skip
+        described = describe_x(x), describe_codes(codes), describe_scales(scales)
+        kernel(*described, codes, scales, bias, out, m)
 
     return gemm
+
+
+def _describer(
+    shape: list[int], block: list[int], element_bits: int, swizzle_bytes: int
+) -> Callable[[Tensor], Any]:
+    """Makes TMA descriptors of row-major tensors. Only the first pays for Triton's checks."""
+    layout = gl.NVMMASharedLayout(swizzle_bytes, element_bits, rank=2)
+    checked: dict[str, Any] = {}
+
+    def describe(tensor: Tensor) -> Any:
+        if not checked:
+            first = TensorDescriptor(tensor, shape, [shape[1], 1], block, layout)
+            checked.update(vars(first), base=None)
+        descriptor = object.__new__(TensorDescriptor)
+        vars(descriptor).update(checked, base=tensor)
+        return descriptor
+
+    return describe
 
 
 def _multiprocessors() -> int:

@@ -56,12 +56,14 @@ def bf16_feed(problem: Problem, gemm: Gemm, pdl: bool = False) -> Feed:
     return Feed(lambda x: x.new_empty(shape, dtype=torch.bfloat16), gemm, width, terms, pdl=pdl)
 
 
-def staging_to_bf16(problem: Problem, gemm: Gemm, pdl: bool = False) -> Runner:
+def staging_to_bf16(
+    problem: Problem, gemm: Gemm, pdl: bool = False, many_tokens: bool = False
+) -> Runner:
     """Run `gemm`, which takes bf16 [terms * m, width], after the kernel that makes that of x."""
     if not needs_staging(problem):
         return lambda x, codes, scales, bias, transform, out: gemm(x, codes, scales, bias, out)
     m, width, terms = problem.m, staged_width(problem), bf16_terms(problem)
-    block_m, block_k = 16, 128
+    block_m, block_k = _transform_tile(problem.transform_block) if many_tokens else (16, 128)
     grid = (ceil_div(m, block_m) * ceil_div(width, block_k),)
     stage = {
         per_block: Kernel(
@@ -87,8 +89,7 @@ def transform(x: Tensor, matrices: Tensor, transposed: bool, out_dtype: torch.dt
     """`block_transform` of a bf16, fp16 or fp32 tensor that is not empty."""
     k, size = x.shape[-1], matrices.shape[-1]
     m, y = x.numel() // k, x.new_empty(x.shape, dtype=out_dtype)
-    block_k = max(size, 32) if size >= 16 else 128
-    block_m = 4096 // block_k if size >= 16 else 8
+    block_m, block_k = _transform_tile(size)
     kernel = Kernel(
         transform_kernel, (ceil_div(m, block_m) * ceil_div(k, block_k),),
         K=k, G=size, PER_BLOCK=matrices.dim() == 3, TRANSPOSED=transposed, BM=block_m, BK=block_k,
@@ -96,6 +97,11 @@ def transform(x: Tensor, matrices: Tensor, transposed: bool, out_dtype: torch.dt
     matrices = matrices.float() if matrices.dtype == torch.float64 else matrices
     kernel(x.contiguous(), matrices.contiguous(), y, m)
     return y
+
+
+def _transform_tile(size: int) -> tuple[int, int]:
+    """Tall and one block wide, so that a matrix serves many rows. Small blocks take no dot."""
+    return (4096 // max(size, 32), max(size, 32)) if size >= 16 else (16, 128)
 
 
 def dequantizer(read_tile: Any, n: int, k: int) -> Kernel:

@@ -80,17 +80,14 @@ def command(
 
 
 def _tabulate(rows: list["Row"]) -> None:
-    def figure(value: float | None) -> str:
-        return "-" if value is None else f"{value:.2f}"
-
     names = [*dict.fromkeys(name for row in rows for name in row.microseconds)]
     console.show_table(
         ("M", "N", "K", "path", "plan from", *names, "gain", "host"),
         [
             (
                 *row.shape, row.plan.path, row.plan.source,
-                *(figure(row.microseconds.get(name)) for name in names),
-                figure(row.gain), figure(row.host_microseconds),
+                *(console.figure(row.microseconds.get(name)) for name in names),
+                console.figure(row.gain), console.figure(row.host_microseconds),
             )
             for row in rows
         ],

@@ -49,8 +49,9 @@ def command(
         results = tune(chosen, output, where, activations, candidates, jobs, progress)
 
     for result in results:
-        for plan, reason in result.rejected.items():
-            console.say(f"note: rejected at {result.shape}: {plan}: {reason}")
+        for plan, (_, rejection) in result.trials.items():
+            if rejection:
+                console.say(f"note: rejected at {result.shape}: {plan}: {rejection}")
     if json:
         console.show_json([_as_data(result) for result in results])
     elif results:
@@ -65,8 +66,9 @@ def command(
 
 
 def _as_data(result: "Tuned") -> dict[str, object]:
-    rejected = [dataclasses.asdict(plan) | {"reason": why} for plan, why in result.rejected.items()]
-    return dataclasses.asdict(dataclasses.replace(result, rejected={})) | {"rejected": rejected}
+    trials = [{"plan": dataclasses.asdict(p), **o._asdict()} for p, o in result.trials.items()]
+    best = result.plan and dataclasses.asdict(result.plan)
+    return {"shape": result.shape, "plan": best, "trials": trials}
 
 
 def _tabulate(results: list["Tuned"]) -> None:
@@ -75,8 +77,8 @@ def _tabulate(results: list["Tuned"]) -> None:
         [
             (
                 *result.shape, plan.path, f"{plan.block_m}x{plan.block_n}x{plan.block_k}",
-                plan.split_k, f"{result.microseconds:.2f}",
-                f"{result.modelled_microseconds:.2f}" if result.modelled_microseconds else "-",
+                plan.split_k, console.figure(result.trials[plan].microseconds),
+                console.figure(next(iter(result.trials.values())).microseconds),
             )
             for result in results
             if (plan := result.plan)

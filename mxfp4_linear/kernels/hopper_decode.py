@@ -81,7 +81,7 @@ def decode_kernel(
     x_ptr, codes_ptr, scales_ptr, bias_ptr, out_ptr, M,
     N: gl.constexpr, K: gl.constexpr, WIDTH: gl.constexpr, TERMS: gl.constexpr,
     BM: gl.constexpr, BN: gl.constexpr, BK: gl.constexpr, SPLIT: gl.constexpr,
-    STAGES: gl.constexpr, PREFETCH: gl.constexpr, AHEAD: gl.constexpr,
+    PREFETCH: gl.constexpr, AHEAD: gl.constexpr,
 ):  # fmt: skip
     WARPS: gl.constexpr = gl.num_warps()
     STEP_TILES: gl.constexpr = WARPS * BK // 64

@@ -103,16 +103,17 @@ def _multiply(
 
 @gluon.jit
 def _store(out_ptr, acc, bias_ptr, first_token, first_feature, part, M, N: gl.constexpr):
-    """Add the bias, round, and regroup so that each thread writes 16 bytes of one token."""
     ROWS: gl.constexpr = acc.shape[0]
     if bias_ptr is not None:
         features = first_feature + gl.arange(0, ROWS, gl.SliceLayout(1, acc.type.layout))
         acc += gl.load(bias_ptr + gl.minimum(features, N - 1)).to(gl.float32)[:, None]
-    RUN: gl.constexpr = 128 // out_ptr.dtype.element_ty.primitive_bitwidth
-    ROWWISE: gl.constexpr = gl.BlockedLayout([RUN, 1], [8, 4], [1, 4], [0, 1])
-    y = gl.convert_layout(acc.to(out_ptr.dtype.element_ty), ROWWISE)
-    features = first_feature + gl.arange(0, ROWS, gl.SliceLayout(1, ROWWISE))[:, None]
-    tokens = first_token + gl.arange(0, acc.shape[1], gl.SliceLayout(0, ROWWISE))[None, :]
+    y = acc.to(out_ptr.dtype.element_ty)
+    # A warp holds 8 adjacent features of a token. In fp32 they fill a 32-byte sector; 16-bit
+    # results are regrouped, so that each thread writes 16 bytes.
+    if y.dtype != gl.float32:
+        y = gl.convert_layout(y, gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
+    features = first_feature + gl.arange(0, ROWS, gl.SliceLayout(1, y.type.layout))[:, None]
+    tokens = first_token + gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
     store_tile(out_ptr, y, None, tokens, features, part, M, N)
 
 
@@ -142,7 +143,7 @@ def pipeline_kernel(
     N: gl.constexpr, K: gl.constexpr, TERMS: gl.constexpr,
     BM: gl.constexpr, BN: gl.constexpr, BK: gl.constexpr, SPLIT: gl.constexpr,
     STAGES: gl.constexpr, PREFETCH: gl.constexpr, AHEAD: gl.constexpr,
-    GROUPS: gl.constexpr, REGISTERS: gl.constexpr, LOADER_REGISTERS: gl.constexpr, EARLY: gl.constexpr,
+    GROUPS: gl.constexpr, REGISTERS: gl.constexpr, LOADER_REGISTERS: gl.constexpr,
 ):  # fmt: skip
     """`x`, `codes` and `scales` are TMA descriptors; the last two have a strip in each row."""
     STEPS: gl.constexpr = (K + SPLIT * BK - 1) // (SPLIT * BK)
@@ -156,16 +157,6 @@ def pipeline_kernel(
         _barriers(STAGES, 1), _barriers(STAGES, GROUPS),
     )  # fmt: skip
     hopper.fence_async_shared()
-    if EARLY:
-        done = _barriers(1, 1).index(0)
-        hopper.fence_async_shared()
-        mbarrier.expect(
-            done, x.block_type.nbytes + codes.block_type.nbytes + scales.block_type.nbytes
-        )
-        _tma_load(x, [TERMS * M, 0], done, rings[0].index(0))
-        _tma_load(codes, [N, 0], done, rings[1].index(0))
-        _tma_load(scales, [N, 0], done, rings[2].index(0))
-        mbarrier.wait(done, 0)
     sources, pointers = (x, codes, scales), (scales_ptr, bias_ptr, out_ptr)
     pieces = gl.cdiv(M, BM) * ((N + BN - 1) // BN * SPLIT)
     gl.warp_specialize(

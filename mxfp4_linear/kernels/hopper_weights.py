@@ -1,7 +1,7 @@
 """Reading weights in `weight_tools.layouts.hopper`, whose tiles are numbered row by row.
 
-A thread decodes exactly the values that it multiplies. That is cheap only while Triton keeps them
-in registers: after an edit, look for SHFL, PRMT or STS in the SASS of a GEMM's loop.
+A thread decodes exactly the values that it multiplies: eight weights in nine integer operations
+and four multiplications.
 """
 
 import triton
@@ -74,22 +74,6 @@ def decode_tiles(codes, scales):
 
 
 @triton.jit
-def load_tiles(codes_ptr, scales_ptr, tiles, inside):
-    """Decode an [R, C] grid of tile numbers; zeros where `inside`, if given, is false."""
-    R: tl.constexpr = tiles.shape[0]
-    C: tl.constexpr = tiles.shape[1]
-    code_ptrs = codes_ptr + tiles[:, :, None] * 128 + tl.arange(0, 128)
-    scale_ptrs = scales_ptr + tiles[:, :, None] * 8 + tl.arange(0, 8)
-    if inside is None:
-        codes, scales = tl.load(code_ptrs), tl.load(scale_ptrs)
-    else:
-        codes = tl.load(code_ptrs, inside[:, :, None], 0)
-        scales = tl.load(scale_ptrs, inside[:, :, None], 0)
-    scales = block_scales(scales).reshape(R, C, 8, 1, 2, 1)
-    return decode_tiles(codes.reshape(R, C, 8, 4, 2, 2), scales)
-
-
-@triton.jit
 def output_factor(scales_ptr, N: tl.constexpr, K: tl.constexpr):
     """The power of two that the layout took out of the scales."""
     excess = tl.load(scales_ptr + (N + 15) // 16 * ((K + 63) // 64) * 8)
@@ -134,8 +118,12 @@ def read_hopper_tile(
     N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """fp32 [BN, BK], for the dequantizing kernel."""
-    STEPS: tl.constexpr = (K + 63) // 64
-    steps = tl.minimum(tile_k * (BK // 64) + tl.arange(0, BK // 64), STEPS - 1)
-    tiles = strips_of(tile_n, tl.arange(0, BN // 16), N, BN)[:, None] * STEPS + steps
-    values = load_tiles(codes_ptr, scales_ptr, tiles, None)
+    R: tl.constexpr = BN // 16
+    C: tl.constexpr = BK // 64
+    K_TILES: tl.constexpr = (K + 63) // 64
+    k_tiles = tl.minimum(tile_k * C + tl.arange(0, C), K_TILES - 1)
+    tiles = (strips_of(tile_n, tl.arange(0, R), N, BN)[:, None] * K_TILES + k_tiles)[:, :, None]
+    codes = tl.load(codes_ptr + tiles * 128 + tl.arange(0, 128)).reshape(R, C, 8, 4, 2, 2)
+    scales = block_scales(tl.load(scales_ptr + tiles * 8 + tl.arange(0, 8)))
+    values = decode_tiles(codes, scales.reshape(R, C, 8, 1, 2, 1))
     return values.to(tl.float32) * output_factor(scales_ptr, N, K)

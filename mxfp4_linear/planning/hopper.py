@@ -2,79 +2,74 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mxfp4_linear.planning import hopper_tiles as tiles
 from mxfp4_linear.planning.hopper_cost import cost as cost
-from mxfp4_linear.planning.hopper_tiles import DECODE, PIPELINE, WGMMA
+from mxfp4_linear.planning.hopper_tiles import DECODE, PIPELINE
 from mxfp4_linear.planning.problem import Plan, Problem, ceil_div
 from mxfp4_linear.planning.staging import bf16_terms
 
-# (path, block_m, block_n, block_k, warps). Triton 3.6 miscompiles some tiles, so only these may
-# run, from a table too: the GPU tests check every one.
-TILES = (
-    *((DECODE, m, n, k, warps) for m in (1, 2, 4, 8, 16) for n, k, warps in (
-        (16, 64, 8), (16, 128, 4), (16, 128, 8), (16, 256, 4), (16, 256, 8), (32, 64, 8), (32, 128, 4),
-        (32, 128, 8), (64, 64, 4), (64, 64, 8), (64, 128, 4),
-    )),
-    *((DECODE, 32, n, k, warps) for n, k, warps in ((32, 64, 4), (32, 128, 4), (32, 64, 8), (64, 64, 4))),
-    *((WGMMA, m, n, k, warps) for m in (16, 32, 64) for n, k, warps in (
-        (64, 128, 4), (64, 256, 4), (64, 512, 4), (128, 128, 4),
-    )),
-    *((WGMMA, 128, n, k, warps) for n, k, warps in (
-        (64, 128, 4), (64, 256, 4), (128, 64, 4),
-    )),
-    *((PIPELINE, m, n, k, warps) for m in (16, 32, 64) for n, k, warps in (
-        (64, 128, 4), (64, 256, 4), (128, 128, 8), (128, 256, 8), (192, 128, 12), (256, 128, 8),
-        (256, 128, 16),
-    )),
-    *((PIPELINE, 128, n, k, warps) for n, k, warps in (
-        (64, 128, 4), (128, 64, 8), (128, 128, 8), (192, 64, 12), (192, 128, 12), (256, 64, 8),
-    )),
-    *((PIPELINE, 256, n, k, warps) for n, k, warps in ((64, 64, 4), (128, 64, 8))),
-)  # fmt: skip
+# block_m -> (block_n, block_k, warps). Compilers have got such kernels wrong for some tiles, so
+# only these may run, from a user's table too: the GPU tests check every one.
+_NARROW = (16, 128, 4), (16, 128, 8), (16, 256, 4), (16, 256, 8), (32, 64, 8), (32, 128, 4)
+_DECODE_TILES = {
+    **dict.fromkeys((1, 2, 4, 8), (*_NARROW, (64, 64, 8))),
+    16: (*_NARROW, (64, 64, 4)),
+    32: ((32, 64, 4),),
+}
+_ONE_OR_TWO_GROUPS = (64, 128, 4), (64, 256, 4), (128, 128, 8), (128, 256, 8)
+_PIPELINE_TILES = {
+    16: (*_ONE_OR_TWO_GROUPS, (192, 128, 12)),
+    32: (*_ONE_OR_TWO_GROUPS, (256, 128, 16)),
+    64: (*_ONE_OR_TWO_GROUPS, (192, 128, 12), (256, 128, 16)),
+    128: ((64, 128, 4), (128, 128, 8), (192, 128, 12), (256, 64, 8)),
+    256: ((128, 64, 8),),
+}
+TILES = tuple(
+    Plan(path, block_m, block_n, block_k, warps=warps)
+    for path, by_tokens in ((DECODE, _DECODE_TILES), (PIPELINE, _PIPELINE_TILES))
+    for block_m, shapes in by_tokens.items()
+    for block_n, block_k, warps in shapes
+)
+STAGES = {DECODE: (2,), PIPELINE: (3, 4, 6)}
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
-_STAGES = {DECODE: (2,), WGMMA: (3, 4, 5), PIPELINE: (3, 4, 6, 8)}
 _MAX_PARTIALS = 2**24
+_TILE_SET = frozenset(TILES)
 
 
 def candidates(problem: Problem) -> Iterator[Plan]:
     for tile, split_k in itertools.product(TILES, _SPLITS):
-        path, block_m, block_n, block_k, warps = tile
-        shape = Plan(path, block_m, block_n, block_k, split_k, warps)
-        if _suits(problem, shape):
-            steps = tiles.steps(problem, shape)
-            for stages in {min(depth, steps + 1) for depth in _STAGES[path]} if steps > 1 else {1}:
-                yield Plan(path, block_m, block_n, block_k, split_k, warps, stages)
+        if _fits_tokens(problem, tile) and _is_worth_splitting(problem, tile, split_k):
+            for stages in STAGES[tile.path]:
+                yield replace(tile, split_k=split_k, stages=stages)
 
 
 def allows(problem: Problem, plan: Plan) -> bool:
-    if plan.path in problem.unavailable:
+    if replace(plan, split_k=1, stages=0) not in _TILE_SET or plan.path in problem.unavailable:
         return False
-    if (plan.path, plan.block_m, plan.block_n, plan.block_k, plan.warps) not in TILES:
-        return False
-    if plan.fused or plan.split_k not in _SPLITS:
-        return False
-    if not 1 <= plan.stages <= max(_STAGES[plan.path]):
+    if plan.split_k not in _SPLITS or plan.stages not in STAGES[plan.path]:
         return False
     if plan.split_k > 1 and plan.split_k * problem.m * problem.n > _MAX_PARTIALS:
         return False
     if problem.batch_invariant:
-        # Unsplit wgmma sums K in one order whatever the tile, but terms interleave by block_k.
+        # Unsplit, the pipeline sums K in one order whatever the tile; but terms alternate by step.
         keeps_order = bf16_terms(problem) == 1 or plan.block_k == 128
-        if plan.path == DECODE or plan.split_k > 1 or not keeps_order:
+        if plan.path != PIPELINE or plan.split_k > 1 or not keeps_order:
             return False
     return tiles.resident(problem, plan) >= 1
 
 
-def _suits(problem: Problem, plan: Plan) -> bool:
-    """Whether the tile is near the problem's size, so that it is worth costing."""
+def _fits_tokens(problem: Problem, tile: Plan) -> bool:
     fit = 1 << (problem.m - 1).bit_length()
-    if plan.path == DECODE:
-        fits_tokens = problem.m <= 32 and plan.block_m in (fit, min(fit, 16))
-    else:
-        fits_tokens = min(fit // 4, 64) <= plan.block_m <= max(fit, 16)
-    if plan.split_k == 1 or not fits_tokens:
-        return fits_tokens
+    if tile.path == DECODE:
+        return problem.m <= 32 and tile.block_m in (fit, min(fit, 16))
+    return min(fit // 4, 64) <= tile.block_m <= max(fit, 16)
+
+
+def _is_worth_splitting(problem: Problem, tile: Plan, split_k: int) -> bool:
+    plan = replace(tile, split_k=split_k)
     part = tiles.steps(problem, plan) * tiles.step_width(plan)
-    uses_every_split = ceil_div(problem.k, part) == plan.split_k and part >= 256
-    return uses_every_split and tiles.programs(problem, plan) <= 8 * tiles.MULTIPROCESSORS
+    uses_every_split = ceil_div(problem.k, part) == split_k and part >= 256
+    is_few = tiles.programs(problem, plan) <= 8 * tiles.MULTIPROCESSORS
+    return split_k == 1 or (uses_every_split and is_few)

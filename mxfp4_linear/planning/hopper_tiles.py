@@ -3,20 +3,15 @@
 from mxfp4_linear.planning.problem import Plan, Problem, ceil_div
 from mxfp4_linear.planning.staging import bf16_terms
 
-WGMMA, PIPELINE = "triton_wgmma", "triton_pipeline"
+DECODE, PIPELINE = "triton_decode", "triton_pipeline"
 
-DECODE = "triton_decode"
-EARLY = False
 MULTIPROCESSORS = 132
 SHARED_BYTES = 227 * 1024
 REGISTERS = 65536
 LOADER_REGISTERS = 40
 BYTES_PER_WEIGHT = 17 / 32
-PREFETCH_BYTES = 8 << 20
-
-
-def uses_tma(plan: Plan) -> bool:
-    return plan.path == WGMMA and plan.block_m >= 64
+# What a kernel asks L2 for before it may start. More delays its own first loads.
+PREFETCH_BYTES = 4 << 20
 
 
 def programs(problem: Problem, plan: Plan) -> int:
@@ -24,7 +19,7 @@ def programs(problem: Problem, plan: Plan) -> int:
 
 
 def step_width(plan: Plan) -> int:
-    """Columns of K in one turn of the loop. In the mma kernel each warp has its own block_k."""
+    """Columns of K in one turn of the loop. In the decode kernel each warp has its own block_k."""
     return plan.block_k * plan.warps if plan.path == DECODE else plan.block_k
 
 
@@ -33,17 +28,17 @@ def steps(problem: Problem, plan: Plan) -> int:
 
 
 def shared_bytes(problem: Problem, plan: Plan) -> int:
+    x_column = 2 * bf16_terms(problem) * plan.block_m
     if plan.path == DECODE:
-        x_buffers = 4 * bf16_terms(problem) * plan.block_m * step_width(plan)
-        return max(x_buffers, 4 * plan.warps * plan.block_m * plan.block_n) + 1024
-    per_column = 2 * bf16_terms(problem) * plan.block_m + BYTES_PER_WEIGHT * plan.block_n
-    # The pipeline's rings stay in use while its warpgroups transpose their results.
-    other = 2048 * plan.warps if plan.path == PIPELINE else 0
-    return int(plan.stages * step_width(plan) * per_column) + other + 1024
+        sums = 4 * plan.warps * plan.block_m * plan.block_n
+        return max(plan.stages * step_width(plan) * x_column, sums) + 1024
+    rings = plan.stages * plan.block_k * (x_column + BYTES_PER_WEIGHT * plan.block_n)
+    # The rings stay in use while each warpgroup regroups its results.
+    return int(rings) + 1024 * plan.warps + 1024
 
 
 def registers(plan: Plan) -> int:
-    """An estimate for one thread: the accumulator, one step's decoded weights, and addresses."""
+    """An estimate for one thread: the accumulator, the weights in flight, and addresses."""
     if plan.path == DECODE:
         tokens = max(plan.block_m, 8)
         return 32 + plan.block_n * tokens // 32 + (plan.block_n + 4) * plan.block_k // 96 + tokens
@@ -65,11 +60,11 @@ def resident(problem: Problem, plan: Plan) -> int:
         by_registers = REGISTERS // (32 * (plan.warps + 4) * pipeline_registers(plan)[0])
     else:
         by_registers = REGISTERS // (32 * plan.warps * registers(plan))
-    return min(SHARED_BYTES // shared_bytes(problem, plan), by_registers, 64 // plan.warps)
+    return min(SHARED_BYTES // shared_bytes(problem, plan), by_registers)
 
 
 def prefetch(problem: Problem, plan: Plan) -> tuple[int, int]:
     """How many programs start at once, and how many tiles of each strip they ask L2 for."""
-    first_wave = MULTIPROCESSORS * max(resident(problem, plan), 1)
+    first_wave = MULTIPROCESSORS * resident(problem, plan)
     readers = min(first_wave, ceil_div(problem.n, plan.block_n) * plan.split_k)
     return first_wave, int(PREFETCH_BYTES / (readers * plan.block_n * 64 * BYTES_PER_WEIGHT))

@@ -15,7 +15,7 @@ from mxfp4_linear.planning.devices import Family
 from mxfp4_linear.planning.problem import ACTIVATIONS
 from mxfp4_linear.planning.tables import Entry, Table
 from mxfp4_linear.tools.shapes import Shape
-from mxfp4_linear.tools.trials import Trials
+from mxfp4_linear.tools.trials import Outcome, Trials
 from weight_tools.progress import Progress, silent
 
 _FINALISTS = 3
@@ -26,10 +26,16 @@ _MAX_JOBS = 16  # each holds a context on the GPU
 @dataclass
 class Tuned:
     shape: Shape
-    plan: Plan | None = None  # None if every candidate was rejected
-    microseconds: float | None = None
-    modelled_microseconds: float | None = None  # the time of the cost model's own choice
-    rejected: dict[Plan, str] = field(default_factory=dict)
+    trials: dict[Plan, Outcome] = field(default_factory=dict)  # the cost model's choice first
+
+    def ranking(self) -> list[Plan]:
+        """The plans that were not rejected, fastest first."""
+        times = {plan: time for plan, (time, _) in self.trials.items() if time is not None}
+        return sorted(times, key=times.__getitem__)
+
+    @property
+    def plan(self) -> Plan | None:
+        return next(iter(self.ranking()), None)
 
 
 def tune(
@@ -90,25 +96,10 @@ def shortlist(problem: Problem, family: Family, count: int) -> list[Plan]:
 
 
 def _race(trials: Trials, shape: Shape, problem: Problem, plans: list[Plan]) -> Tuned:
-    result = Tuned(shape)
-    times: dict[Plan, float] = {}
-
-    def run(plan: Plan, replays: int) -> None:
-        microseconds, rejection = trials.time(problem, plan, replays)
-        if microseconds is None:
-            result.rejected[plan] = str(rejection)
-            times.pop(plan, None)
-        else:
-            times[plan] = microseconds
-
-    for plan in plans:
-        run(plan, replays=3)
+    result = Tuned(shape, {plan: trials.time(problem, plan, replays=3) for plan in plans})
     # Again, so that one lucky reading does not win.
-    for plan in sorted(times, key=times.__getitem__)[:_FINALISTS]:
-        run(plan, replays=15)
-    if times:
-        result.plan = min(times, key=times.__getitem__)
-        result.microseconds, result.modelled_microseconds = times[result.plan], times.get(plans[0])
+    for plan in result.ranking()[:_FINALISTS]:
+        result.trials[plan] = trials.time(problem, plan, replays=15)
     return result
 
 
@@ -118,7 +109,7 @@ def _entry(result: Tuned, plan: Plan, family: Family, activations: str) -> Entry
     return Entry.model_validate({
         "n": n, "k": k, "m": (first, m), "plan": plan, "evidence": "timed",
         "activations": ACTIVATIONS if family.has_one_gemm else (activations,),
-        "microseconds": round(result.microseconds or 0, 2),
+        "microseconds": round(result.trials[plan].microseconds or 0, 2),
     })  # fmt: skip
 
 

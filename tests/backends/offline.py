@@ -55,6 +55,10 @@ def compile_plan(problem, plan, family="sm90", capability=90, transform=None):
     return kernels
 
 
+def tile_name(tile):
+    return f"{tile.path}-{tile.block_m}x{tile.block_n}x{tile.block_k}-{tile.warps}"
+
+
 def _cuobjdump(kernel, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])

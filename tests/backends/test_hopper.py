@@ -1,14 +1,16 @@
 """The Hopper and portable backends on a GPU. The layer's own tests run there too."""
 
+import functools
 from dataclasses import replace
 
 import pytest
 import torch
 import triton
 
-from mxfp4_linear import MXFP4Linear, backends, planning
-from mxfp4_linear.planning import Plan, devices, hopper, tables
+from mxfp4_linear import MXFP4Linear, backends, planning, use_table
+from mxfp4_linear.planning import devices, hopper, tables
 from mxfp4_linear.tools.workload import Workload
+from tests.backends.offline import tile_name
 from weight_tools import MXFP4Tensor, dequantize
 
 pytestmark = pytest.mark.gpu
@@ -26,6 +28,11 @@ def portable(monkeypatch):
     monkeypatch.setattr(backends, "detect", lambda device: devices.PORTABLE)
 
 
+@functools.lru_cache(maxsize=2)
+def workload_of(n, k):
+    return Workload(n, k, "cuda", bias=True)
+
+
 def run(tokens, plan):
     tokens.check(tokens.forced(plan)(tokens.workload.layer))
 
@@ -34,13 +41,15 @@ def one_plan_a_path(problem):
     return planning.best_of_each_kind(planning.ranked(problem, SM90))
 
 
-@pytest.mark.parametrize("tile", hopper.TILES, ids=lambda tile: "-".join(map(str, tile)))
+@pytest.mark.parametrize("tile", hopper.TILES, ids=tile_name)
 @pytest.mark.parametrize(("n", "k", "split_k"), [(1000, 2920, 3), (34816, 8192, 1)])
 def test_every_tile_on_a_ragged_and_a_long_shape(tile, n, k, split_k):
-    path, block_m, block_n, block_k, warps = tile
-    tokens = Workload(n, k, "cuda", bias=True).tokens(block_m + 1 + block_m // 3)
-    plans = (Plan(path, block_m, block_n, block_k, split_k, warps, depth) for depth in (4, 3))
-    run(tokens, next(plan for plan in plans if hopper.allows(tokens.problem, plan)))
+    tokens = workload_of(n, k).tokens(tile.block_m + 1 + tile.block_m // 3)
+    plans = [replace(tile, split_k=split_k, stages=depth) for depth in hopper.STAGES[tile.path]]
+    assert hopper.allows(tokens.problem, plans[0])
+    for plan in plans:
+        if hopper.allows(tokens.problem, plan):
+            run(tokens, plan)
 
 
 def shipped_shapes():
@@ -122,17 +131,14 @@ def test_every_portable_plan(activations, dtype):
 
 
 @pytest.mark.parametrize(("n", "k"), [(32768, 64), (64, 32768)])
-@pytest.mark.parametrize("path", [*sorted({tile[0] for tile in hopper.TILES}), "portable"])
-@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("path", [*hopper.STAGES, "portable"])
 def test_more_than_2_to_the_31_elements(n, k, path, request, monkeypatch):
     if path == "portable":
         request.getfixturevalue("portable")
     else:
-        tile = max(tile for tile in hopper.TILES if tile[0] == path)
-        plan = Plan(*tile[:4], 1, tile[4], 3)
+        tile = [tile for tile in hopper.TILES if tile.path == path][-1]
+        plan = replace(tile, stages=hopper.STAGES[path][0])
         monkeypatch.setattr(planning, "choose", lambda problem, family: plan)
-    from mxfp4_linear import use_table
-
     use_table()  # forgets the plans of earlier calls
     tokens = Workload(n, k, "cuda").tokens(1021)
     y = tokens.workload.layer(tokens.x.repeat(65, 1))

@@ -1,15 +1,16 @@
 """What can be known of the NVIDIA kernels without a GPU: they compile, and to the intended code."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 
 from mxfp4_linear.backends import backend_of, steps
-from mxfp4_linear.planning import Plan, Problem, devices, hopper, hopper_tiles, ranked
-from tests.backends.offline import compile_plan, compiling_for, main_loop, resources
+from mxfp4_linear.planning import Problem, devices, hopper, hopper_tiles, ranked
+from tests.backends.offline import compile_plan, compiling_for, main_loop, resources, tile_name
 
-SAMPLE = hopper.TILES[::12]
+SAMPLE = hopper.TILES[::11]
 
 
 @pytest.mark.parametrize(
@@ -18,17 +19,17 @@ SAMPLE = hopper.TILES[::12]
         tile if tile in SAMPLE else pytest.param(tile, marks=pytest.mark.slow)
         for tile in hopper.TILES
     ],
-    ids=lambda tile: "-".join(map(str, tile)),
+    ids=tile_name,
 )
-def test_weights_are_decoded_in_registers_and_nothing_spills(tile):
-    path, block_m, block_n, block_k, warps = tile
-    problem = Problem(block_m, 5008, 12296, bias_dtype="bfloat16")
-    plan = Plan(path, block_m, block_n, block_k, 1, warps, 3)
-    (kernel,) = compile_plan(problem, plan)
+@pytest.mark.parametrize("split_k", [1, 3])
+def test_weights_are_decoded_in_registers_and_nothing_spills(tile, split_k):
+    problem = Problem(tile.block_m, 5008, 12296, bias_dtype="bfloat16")
+    plan = replace(tile, split_k=split_k, stages=hopper.STAGES[tile.path][0])
+    kernel = compile_plan(problem, plan)[0]
     assert resources(kernel)["STACK"] == 0
     assert kernel.metadata.shared <= hopper_tiles.shared_bytes(problem, plan)
     opcodes = Counter(text.split()[0].partition(".")[0] for text in main_loop(kernel))
-    assert opcodes["HMMA" if path == hopper_tiles.DECODE else "HGMMA"]
+    assert opcodes["HMMA" if tile.path == hopper_tiles.DECODE else "HGMMA"]
     assert not opcodes.keys() & {"SHFL", "STS"}
 
 

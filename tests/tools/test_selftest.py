@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from mxfp4_linear import cli
+from mxfp4_linear import cli, use_table
 from mxfp4_linear.backends import backend_of
 from mxfp4_linear.planning.devices import family_named
 from mxfp4_linear.tools.selftest import selftest
@@ -31,8 +31,6 @@ def test_one_wrong_value_fails_it(tmp_path, monkeypatch):
         return run
 
     monkeypatch.setattr(backend, "runner", wrong)
-    from mxfp4_linear import use_table
-
     use_table()  # forgets the runners of earlier calls
     with pytest.raises(SystemExit, match="1"):
         cli.main(["selftest", "--device=cpu", f"--report={tmp_path / 'report.json'}"])

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from mxfp4_linear import backends, cli, plan, planning, use_table
+from mxfp4_linear import MXFP4Linear, backends, cli, plan, planning, use_table
 from mxfp4_linear.planning import Problem, devices, tables
 from mxfp4_linear.tools import timing, trials
 from mxfp4_linear.tools.shapes import Shape
@@ -49,7 +49,8 @@ def test_survives_bad_plans_writes_a_table_and_resumes(path):
         (result,) = tune([SHAPE], path, "cpu", **options)
         assert tune([SHAPE, SHAPE._replace(m=3)], path, "cpu", **options) == []
     crashing, wrong, sound = shortlist(Problem(*SHAPE, "mxfp4"), GFX950, 3)
-    assert "crashed" in result.rejected[crashing] and "wrong" in result.rejected[wrong]
+    assert "crashed" in result.trials[crashing].rejection
+    assert "wrong" in result.trials[wrong].rejection
     use_table(path)
     chosen = plan(*SHAPE, "mi355x")
     assert (chosen, chosen.source, chosen.evidence) == (sound, "table", "timed")
@@ -72,7 +73,7 @@ from mxfp4_linear.tools import tune
 family = devices.family_named("sm90")
 print(flush=True), input()
 for n in range(1, 41):
-    result = tune.Tuned(tune.Shape(1, n, int(sys.argv[2])))
+    result = tune.Tuned(tune.Shape(1, n, int(sys.argv[2])), {Plan("x"): tune.Outcome(1.0)})
     tune._update(Path(sys.argv[1]), family, tune._entry(result, Plan("x"), family, "bf16"))
 """
 
@@ -103,8 +104,6 @@ def test_another_file_is_left_as_it_is(path, content, message):
 
 
 def test_a_table_for_another_device_is_reported_at_run_time(path, notices):
-    from mxfp4_linear import MXFP4Linear
-
     path.write_text('{"format_version": 1, "device": "h100", "entries": []}')
     use_table(path)
     MXFP4Linear.from_linear(torch.nn.Linear(32, 8))(torch.ones(32))
