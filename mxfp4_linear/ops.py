@@ -82,12 +82,13 @@ def describe(
     transform: _Signature | None = None,
 ) -> Problem:
     """What the planner is asked when `m` tokens reach this layer."""
+    backend = backends.backend_of(devices.family_named(spec.family))
     return Problem(
         m, spec.n, spec.k, spec.activations, _dtype_name(dtype),
         _dtype_name(bias[1]) if bias else None,
         transform[0][-1] if transform else 0,
         spec.batch_invariant,
-        backends.backend_of(devices.family_named(spec.family)).unavailable(device, spec.activations),
+        backend.unavailable(device, spec.activations),
     )  # fmt: skip
 
 

@@ -63,7 +63,8 @@ def staging_to_bf16(
     if not needs_staging(problem):
         return lambda x, codes, scales, bias, transform, out: gemm(x, codes, scales, bias, out)
     m, width, terms = problem.m, staged_width(problem), bf16_terms(problem)
-    block_m, block_k = _transform_tile(problem.transform_block) if many_tokens else (16, 128)
+    block_m, block_k = _transform_tile(problem.transform_block)
+    block_m = block_m if many_tokens else 16
     grid = (ceil_div(m, block_m) * ceil_div(width, block_k),)
     stage = {
         per_block: Kernel(

@@ -49,14 +49,14 @@ def _load_words(places, ahead, K: gl.constexpr, TILE_WORDS: gl.constexpr, RAGGED
 
 @gluon.jit
 def _fetch_x(buffers, places, step, M, WIDTH: gl.constexpr, RAGGED: gl.constexpr):
-    pointers, columns = places
+    pointers, is_token, columns = places
     TERMS: gl.constexpr = buffers.shape[0] // 2
     ahead = step * (columns.shape[0] * columns.shape[2])
     for term in gl.static_range(TERMS):
         _copy_to_shared(
             buffers.index(step % 2 * TERMS + term),
             pointers + (term * M * WIDTH + ahead),
-            columns < WIDTH - ahead if RAGGED else None,
+            is_token & (columns < WIDTH - ahead) if RAGGED else is_token,
         )
     async_copy.commit_group()
 
@@ -129,7 +129,7 @@ def decode_kernel(
 def _x_places(
     x_ptr, first_token, first_column, M, WIDTH: gl.constexpr, BM: gl.constexpr, BK: gl.constexpr
 ):
-    """Pointers [warps, BM, BK] to the first step's x, and their columns. Rows stop at the last."""
+    """Pointers [warps, BM, BK] to the first step's x, which rows exist, and the columns."""
     WARPS: gl.constexpr = gl.num_warps()
     COPY: gl.constexpr = gl.BlockedLayout(
         [1, 1, 8], [1, 256 // BK, BK // 8], [WARPS, 1, 1], [2, 1, 0]
@@ -138,4 +138,4 @@ def _x_places(
     rows = gl.arange(0, BM, gl.SliceLayout(0, gl.SliceLayout(2, COPY)))[None, :, None]
     columns = gl.arange(0, BK, gl.SliceLayout(0, gl.SliceLayout(1, COPY)))[None, None, :]
     columns = first_column + warps * BK + columns
-    return x_ptr + gl.minimum(first_token + rows, M - 1) * WIDTH + columns, columns
+    return x_ptr + (first_token + rows) * WIDTH + columns, first_token + rows < M, columns

@@ -1,6 +1,6 @@
 """Programmatic dependent launch (PDL), by which a Hopper kernel starts before the last one ends.
 
-A kernel launched so must wait before it reads or writes anything. Without PDL both are no-ops.
+A kernel launched so must wait before it reads or writes anything. Without PDL these are no-ops.
 """
 
 import triton
@@ -11,6 +11,14 @@ import triton.language as tl
 def wait_for_previous_kernel(PDL: tl.constexpr):
     if PDL:
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers, PDL: tl.constexpr):
+    """Ask L2 for these addresses. It is coherent, so this needs no wait."""
+    if PDL:
+        asm: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(asm, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

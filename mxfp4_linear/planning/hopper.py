@@ -14,7 +14,7 @@ from mxfp4_linear.planning.staging import bf16_terms
 # only these may run, from a user's table too: the GPU tests check every one.
 _NARROW = (16, 128, 4), (16, 128, 8), (16, 256, 4), (16, 256, 8), (32, 64, 8), (32, 128, 4)
 _DECODE_TILES = {
-    **dict.fromkeys((1, 2, 4, 8), (*_NARROW, (64, 64, 8))),
+    **dict.fromkeys((4, 8), (*_NARROW, (64, 64, 8))),
     16: (*_NARROW, (64, 64, 4)),
     32: ((32, 64, 4),),
 }
@@ -35,6 +35,7 @@ TILES = tuple(
 STAGES = {DECODE: (2,), PIPELINE: (3, 4, 6)}
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MAX_PARTIALS = 2**24
+_SPILLS_ON_PARTIALS = 192  # registers from which fp32 results leave no room for their addresses
 _TILE_SET = frozenset(TILES)
 
 
@@ -52,6 +53,8 @@ def allows(problem: Problem, plan: Plan) -> bool:
         return False
     if plan.split_k > 1 and plan.split_k * problem.m * problem.n > _MAX_PARTIALS:
         return False
+    if plan.split_k > 1 and tiles.registers(plan) >= _SPILLS_ON_PARTIALS:
+        return False
     if problem.batch_invariant:
         # Unsplit, the pipeline sums K in one order whatever the tile; but terms alternate by step.
         keeps_order = bf16_terms(problem) == 1 or plan.block_k == 128
@@ -63,7 +66,7 @@ def allows(problem: Problem, plan: Plan) -> bool:
 def _fits_tokens(problem: Problem, tile: Plan) -> bool:
     fit = 1 << (problem.m - 1).bit_length()
     if tile.path == DECODE:
-        return problem.m <= 32 and tile.block_m in (fit, min(fit, 16))
+        return problem.m <= 32 and tile.block_m in (fit, min(max(fit, 4), 16))
     return min(fit // 4, 64) <= tile.block_m <= max(fit, 16)
 
 

@@ -32,16 +32,16 @@ class Rates(NamedTuple):
 
 RATES = {
     tiles.DECODE: Rates(
-        launch=0.83, decode=5.54, multiply=0.242, least_tokens=20.6, overlap_loss=0.132,
-        step=0.00168, step_latency=0.108, load_latency=0.13, cache_bytes=3.93, memory_bytes=0.299,
-        run_bytes=46.7, program=0.0787, outputs=39.4, crowded=0.47, split=0.98, partials=2.17,
-        step_sharpness=1, sharpness=2.95,
+        launch=0.875, decode=4.29, multiply=0.219, least_tokens=32, overlap_loss=0.0872,
+        step=0.000625, step_latency=0.117, load_latency=0.143, cache_bytes=3.41,
+        memory_bytes=0.299, run_bytes=100, program=0.0511, outputs=29.3, crowded=0.382,
+        split=0.973, partials=2.93, step_sharpness=1, sharpness=3.79,
     ),
     tiles.PIPELINE: Rates(
-        launch=1.36, decode=4.16, multiply=0.189, least_tokens=35.6, overlap_loss=2.02,
-        step=0.00153, step_latency=0.124, load_latency=0.131, cache_bytes=1.59, memory_bytes=0.299,
-        run_bytes=18.6, program=0.0867, outputs=37.1, crowded=0.462, split=1.02, partials=1.52,
-        step_sharpness=1.69, sharpness=2.5,
+        launch=1.32, decode=4.13, multiply=0.202, least_tokens=38.9, overlap_loss=2.17,
+        step=0.00279, step_latency=0.145, load_latency=0.203, cache_bytes=4.2, memory_bytes=0.327,
+        run_bytes=9.37, program=0.0304, outputs=44.2, crowded=0.313, split=1.13, partials=1.56,
+        step_sharpness=2.17, sharpness=3.31,
     ),
 }  # fmt: skip
 
@@ -63,9 +63,11 @@ def modelled(problem: Problem, plan: Plan, rates: Rates) -> float:
 
     weight_bytes = problem.n * problem.k * tiles.BYTES_PER_WEIGHT
     slowdown = 1 + rates.run_bytes / (8 * tiles.step_width(plan))
-    reading = max(weight_bytes - tiles.PREFETCH_BYTES, 0) / 1e6 * rates.memory_bytes * slowdown
+    is_crowded = 2 * programs > room * tiles.MULTIPROCESSORS
+    ahead = 0 if is_crowded and plan.split_k == 1 else tiles.PREFETCH_BYTES
+    reading = max(weight_bytes - ahead, 0) / 1e6 * rates.memory_bytes * slowdown
     time = rates.launch + _soft_max(rates.sharpness, computing, reading)
-    if 2 * programs > room * tiles.MULTIPROCESSORS:
+    if is_crowded:
         time += rates.crowded
     if plan.split_k > 1:
         time += rates.split + rates.partials * plan.split_k * problem.m * problem.n / 1e6

@@ -27,12 +27,12 @@ def plot(rows: Sequence[Row], path: str | os.PathLike[str], device_name: str) ->
         axes = figure.add_subplot(lines, columns, place)
         tokens = [row.shape.m for row in panel]
         times = [row.microseconds for row in panel]
-        axes.plot(tokens, [t[BF16] / _limit(row, rows) for t, row in zip(times, panel, strict=True)],
-                  "k_--", linewidth=1, label="limit: read floor, or bf16's best FLOP/s")  # fmt: skip
+        limits = [row.microseconds[BF16] / _limit(row, rows) for row in panel]
+        axes.plot(tokens, limits, "k_--", linewidth=1, label="limit: read floor, or bf16's FLOP/s")
         for name in names:
             speeds = [t[BF16] / t.get(name, float("nan")) for t in times]
-            axes.plot(tokens, speeds, "o-", markersize=3, linewidth=2.5 if name == OURS else 1,
-                      label=name)  # fmt: skip
+            width = 2.5 if name == OURS else 1
+            axes.plot(tokens, speeds, "o-", markersize=3, linewidth=width, label=name)
         axes.axhline(1, color="grey", linewidth=0.5)
         axes.set_xscale("log", base=2)
         axes.set_xticks(tokens, map(str, tokens))

@@ -42,7 +42,7 @@ class Replay:
 
     def microseconds(self, replays: int = 25) -> float:
         """The median time of one call. Afterwards `result` holds what the last call gave."""
-        self.result.fill_(float("nan"))
+        self.result.fill_(float("nan") if self.result.is_floating_point() else -1)
         seconds = self._gpu_seconds(self.graph, replays) if self.graph else self._cpu_seconds()
         return seconds * 1e6 / len(self.calls)
 

@@ -97,9 +97,11 @@ def shortlist(problem: Problem, family: Family, count: int) -> list[Plan]:
 
 def _race(trials: Trials, shape: Shape, problem: Problem, plans: list[Plan]) -> Tuned:
     result = Tuned(shape, {plan: trials.time(problem, plan, replays=3) for plan in plans})
-    # Again, so that one lucky reading does not win.
-    for plan in result.ranking()[:_FINALISTS]:
-        result.trials[plan] = trials.time(problem, plan, replays=15)
+    # Again, so that one lucky reading does not win. The first plan met a GPU that was still idle.
+    ranking = result.ranking()
+    for plan in ranking:
+        if plan == plans[0] or plan in ranking[:_FINALISTS]:
+            result.trials[plan] = trials.time(problem, plan, replays=15)
     return result
 
 

@@ -4,6 +4,7 @@ import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 import triton
@@ -11,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from mxfp4_linear.backends import backend_of
 from mxfp4_linear.backends.launch import compile_only
+from mxfp4_linear.planning import Problem, hopper
 from mxfp4_linear.planning.devices import family_named
 
 
@@ -53,6 +55,11 @@ def compile_plan(problem, plan, family="sm90", capability=90, transform=None):
         run = backend_of(family_named(family)).runner(problem, plan)
         run(x, words, words, bias, transform, out)
     return kernels
+
+
+def can_split(tile):
+    plan = replace(tile, split_k=2, stages=hopper.STAGES[tile.path][0])
+    return hopper.allows(Problem(1, 64, 4096), plan)
 
 
 def tile_name(tile):

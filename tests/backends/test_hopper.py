@@ -10,7 +10,7 @@ import triton
 from mxfp4_linear import MXFP4Linear, backends, planning, use_table
 from mxfp4_linear.planning import devices, hopper, tables
 from mxfp4_linear.tools.workload import Workload
-from tests.backends.offline import tile_name
+from tests.backends.offline import can_split, tile_name
 from weight_tools import MXFP4Tensor, dequantize
 
 pytestmark = pytest.mark.gpu
@@ -45,6 +45,7 @@ def one_plan_a_path(problem):
 @pytest.mark.parametrize(("n", "k", "split_k"), [(1000, 2920, 3), (34816, 8192, 1)])
 def test_every_tile_on_a_ragged_and_a_long_shape(tile, n, k, split_k):
     tokens = workload_of(n, k).tokens(tile.block_m + 1 + tile.block_m // 3)
+    split_k = split_k if can_split(tile) else 1
     plans = [replace(tile, split_k=split_k, stages=depth) for depth in hopper.STAGES[tile.path]]
     assert hopper.allows(tokens.problem, plans[0])
     for plan in plans:

@@ -8,7 +8,14 @@ import torch
 
 from mxfp4_linear.backends import backend_of, steps
 from mxfp4_linear.planning import Problem, devices, hopper, hopper_tiles, ranked
-from tests.backends.offline import compile_plan, compiling_for, main_loop, resources, tile_name
+from tests.backends.offline import (
+    can_split,
+    compile_plan,
+    compiling_for,
+    main_loop,
+    resources,
+    tile_name,
+)
 
 SAMPLE = hopper.TILES[::11]
 
@@ -24,7 +31,9 @@ SAMPLE = hopper.TILES[::11]
 @pytest.mark.parametrize("split_k", [1, 3])
 def test_weights_are_decoded_in_registers_and_nothing_spills(tile, split_k):
     problem = Problem(tile.block_m, 5008, 12296, bias_dtype="bfloat16")
-    plan = replace(tile, split_k=split_k, stages=hopper.STAGES[tile.path][0])
+    plan = replace(
+        tile, split_k=split_k if can_split(tile) else 1, stages=hopper.STAGES[tile.path][0]
+    )
     kernel = compile_plan(problem, plan)[0]
     assert resources(kernel)["STACK"] == 0
     assert kernel.metadata.shared <= hopper_tiles.shared_bytes(problem, plan)
