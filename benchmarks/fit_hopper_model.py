@@ -3,7 +3,7 @@
     mxfp4 tune --shape ... --candidates 40 --json > times.json
     python benchmarks/fit_hopper_model.py times.json
 
-Prints RATES for `mxfp4_linear/planning/hopper_cost.py`, and how much slower than the best timed
+Prints RATES for `mxfp4_linear/planning/hopper/model.py`, and how much slower than the best timed
 plan the model's choice is on weight shapes that were left out of a fit.
 """
 
@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from mxfp4_linear.planning import Plan, Problem, hopper, hopper_cost
-from mxfp4_linear.planning.hopper_cost import Rates
+from mxfp4_linear.planning import Plan, Problem, hopper
+from mxfp4_linear.planning.hopper.model import Rates
 
 FOLDS = 3
 # What the hardware rules out: memory above 3.35 TB/s, and resources that hinder one another.
@@ -44,11 +44,13 @@ def fit(times: Times, path: str) -> Rates:
         for plan, time in timed.items()
         if plan.path == path
     ]
-    start = np.log(hopper_cost.RATES[path])
+    start = np.log(hopper.model.RATES[path])
 
     def errors(logs: np.ndarray) -> list[float]:
         rates = Rates(*np.exp(logs).tolist())
-        misses = [w * np.log(hopper_cost.modelled(p, plan, rates) / t) for p, plan, t, w in samples]
+        misses = [
+            w * np.log(hopper.model.modelled(p, plan, rates) / t) for p, plan, t, w in samples
+        ]
         return [*misses, *(0.02 * (logs - start))]  # holds the constants that no sample decides
 
     lowest = np.log([LEAST.get(name, 1e-6) for name in Rates._fields])
@@ -57,7 +59,7 @@ def fit(times: Times, path: str) -> Rates:
 
 
 def regret(timed: dict[Plan, float], problem: Problem, rates: dict[str, Rates]) -> float:
-    chosen = min(timed, key=lambda plan: hopper_cost.modelled(problem, plan, rates[plan.path]))
+    chosen = min(timed, key=lambda plan: hopper.model.modelled(problem, plan, rates[plan.path]))
     return timed[chosen] / min(timed.values())
 
 
@@ -70,12 +72,12 @@ def main() -> None:
     for fold in range(FOLDS):
         held_out = {p for p in times if (p.n, p.k) in weights[fold::FOLDS]}
         rest = {problem: timed for problem, timed in times.items() if problem not in held_out}
-        rates = {path: fit(rest, path) for path in hopper_cost.RATES}
+        rates = {path: fit(rest, path) for path in hopper.model.RATES}
         regrets |= {problem: regret(times[problem], problem, rates) for problem in held_out}
     worst = sorted(regrets, key=regrets.__getitem__)[-5:]
     print(f"{len(times)} cases; mean regret {statistics.geometric_mean(regrets.values()):.3f}")
     print("worst:", *(f"({p.m}, {p.n}, {p.k}) {regrets[p]:.2f}" for p in worst))
-    for path in hopper_cost.RATES:
+    for path in hopper.model.RATES:
         constants = ", ".join(f"{k}={v:.3g}" for k, v in fit(times, path)._asdict().items())
         print(f"{path}: Rates({constants})")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from mxfp4_linear import use_table
-from mxfp4_linear.planning.hopper_tiles import BYTES_PER_WEIGHT
+from mxfp4_linear.planning.hopper.tiles import BYTES_PER_WEIGHT
 from mxfp4_linear.tools.bench import OURS, READ_FLOOR, Row, bench, mean_gain
 from mxfp4_linear.tools.shapes import Shape
 from mxfp4_linear.tools.tune import tune

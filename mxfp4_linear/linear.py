@@ -150,13 +150,15 @@ class MXFP4Linear(nn.Module):
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], strict: bool,
         missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
     ) -> None:  # fmt: skip
-        ours = {key: state_dict.pop(prefix + key, None) for key in _WEIGHT_KEYS}
-        missing = [prefix + key for key, tensor in ours.items() if tensor is None]
+        missing = [prefix + key for key in _WEIGHT_KEYS if prefix + key not in state_dict]
+        header, codes, scales = (state_dict.pop(prefix + key, None) for key in _WEIGHT_KEYS)
         missing_keys.extend(missing)
         if not missing:
             try:
                 assign = local_metadata.get("assign_to_params_buffers", False)
-                self._load_weight(*ours.values(), state_dict.get(prefix + "transform"), assign)
+                self._load_weight(
+                    header, codes, scales, state_dict.get(prefix + "transform"), assign
+                )
             except ValueError as error:
                 error_msgs.append(f"{prefix}weight_packed: {error}")
                 return

@@ -13,11 +13,11 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from mxfp4_linear.backends import steps
 from mxfp4_linear.backends.base import Backend, Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
-from mxfp4_linear.kernels.hopper_decode import decode_kernel
-from mxfp4_linear.kernels.hopper_pipeline import pipeline_kernel
-from mxfp4_linear.kernels.hopper_weights import read_hopper_tile
+from mxfp4_linear.kernels.hopper.decode import decode_kernel
+from mxfp4_linear.kernels.hopper.pipeline import pipeline_kernel
+from mxfp4_linear.kernels.hopper.weights import read_hopper_tile
 from mxfp4_linear.planning import Plan, Problem
-from mxfp4_linear.planning import hopper_tiles as tiles
+from mxfp4_linear.planning.hopper import tiles
 from mxfp4_linear.planning.staging import bf16_terms, staged_width
 from weight_tools.codec import MXFP4Tensor
 from weight_tools.layouts import hopper as hopper_layout

@@ -66,7 +66,7 @@ def selftest(
     backend = backends.backend_of(family)
     name, versions = device_name(device), _versions()  # now: a fault can leave the GPU unusable
     cases = [(each, case) for each in activations for case in (*_EVERY_PATH, *_AS_PLANNED)]
-    results = []
+    results: list[Result] = []
     with torch.inference_mode(), torch.cuda.device_of(torch.empty(0, device=device)):
         unavailable = {path for each in activations for path in backend.unavailable(device, each)}
         for done, (each, case) in enumerate(cases):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mxfp4_linear.backends import backend_of, steps
-from mxfp4_linear.planning import Problem, devices, hopper, hopper_tiles, ranked
+from mxfp4_linear.planning import Problem, devices, hopper, ranked
 from tests.backends.offline import (
     can_split,
     compile_plan,
@@ -36,9 +36,9 @@ def test_weights_are_decoded_in_registers_and_nothing_spills(tile, split_k):
     )
     kernel = compile_plan(problem, plan)[0]
     assert resources(kernel)["STACK"] == 0
-    assert kernel.metadata.shared <= hopper_tiles.shared_bytes(problem, plan)
+    assert kernel.metadata.shared <= hopper.tiles.shared_bytes(problem, plan)
     opcodes = Counter(text.split()[0].partition(".")[0] for text in main_loop(kernel))
-    assert opcodes["HMMA" if tile.path == hopper_tiles.DECODE else "HGMMA"]
+    assert opcodes["HMMA" if tile.path == hopper.tiles.DECODE else "HGMMA"]
     assert not opcodes.keys() & {"SHFL", "STS"}
 
 
@@ -78,4 +78,4 @@ def test_block_transform_uses_the_matrix_cores_from_16(shape, dtype):
             torch.empty(4, 256, dtype=dtype), torch.empty(shape, dtype=dtype), True, dtype
         )
     assert ("mma" in kernels[0].asm["ptx"]) == (shape[-1] >= 16)
-    assert kernels[0].metadata.shared <= hopper_tiles.SHARED_BYTES
+    assert kernels[0].metadata.shared <= hopper.tiles.SHARED_BYTES

@@ -4,8 +4,8 @@ import sys
 HASHES = """
 import sys
 from mxfp4_linear.backends.launch import _hash_callees_first
-from mxfp4_linear.kernels.hopper_decode import decode_kernel
-from mxfp4_linear.kernels.hopper_pipeline import pipeline_kernel
+from mxfp4_linear.kernels.hopper.decode import decode_kernel
+from mxfp4_linear.kernels.hopper.pipeline import pipeline_kernel
 kernels = decode_kernel, pipeline_kernel
 for kernel in kernels[:: int(sys.argv[1])]:
     _hash_callees_first(kernel)

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mxfp4_linear.planning import hopper_tiles as tiles
-from mxfp4_linear.planning.hopper_cost import cost as cost
-from mxfp4_linear.planning.hopper_tiles import DECODE, PIPELINE
+from mxfp4_linear.planning.hopper import tiles
+from mxfp4_linear.planning.hopper.model import cost as cost
+from mxfp4_linear.planning.hopper.tiles import DECODE, PIPELINE
 from mxfp4_linear.planning.problem import Plan, Problem, ceil_div
 from mxfp4_linear.planning.staging import bf16_terms
 

@@ -14,8 +14,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from mxfp4_linear.kernels.epilogue import store_tile
-from mxfp4_linear.kernels.hopper_registers import code_layout, decode_words, scale_layout
-from mxfp4_linear.kernels.hopper_weights import (
+from mxfp4_linear.kernels.hopper.registers import code_layout, decode_words, scale_layout
+from mxfp4_linear.kernels.hopper.weights import (
     locate,
     output_factor,
     prefetch_weights,

@@ -6,7 +6,7 @@ Tensors have a row for each strip of 16 weight rows; warps take rows in turn.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_linear.kernels.hopper_weights import block_scales, decode_tiles
+from mxfp4_linear.kernels.hopper.weights import block_scales, decode_tiles
 
 
 @gluon.constexpr_function

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mxfp4_linear.planning import hopper_tiles as tiles
+from mxfp4_linear.planning.hopper import tiles
 from mxfp4_linear.planning.problem import Plan, Problem, ceil_div
 from mxfp4_linear.planning.staging import bf16_terms
 

@@ -1,0 +1,1 @@
+"""The kernels of NVIDIA Hopper, which read `weight_tools.layouts.hopper`."""

@@ -1,0 +1,97 @@
+"""Programs are written against these names. Add to the lists; never take away or reorder."""
+
+import importlib
+import inspect
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from mxfp4_linear import cli
+
+# Before the star, arguments keep their positions too.
+FUNCTIONS = {
+    "weight_tools:quantize": "w rule",
+    "weight_tools:dequantize": "q dtype",
+    "weight_tools:MXFP4Tensor": "codes scales shape",
+    "mxfp4_linear:MXFP4Linear": "weight bias * activations transform batch_invariant",
+    "mxfp4_linear:MXFP4Linear.from_linear": "linear activations rule transform batch_invariant",
+    "mxfp4_linear:MXFP4Linear.dequantize": "self",
+    "mxfp4_linear:MXFP4Linear.quantized_weight": "self",
+    "mxfp4_linear:MXFP4Linear.warm_up": "self max_tokens dtype",
+    "mxfp4_linear:block_transform": "x matrices transposed out_dtype",
+    "mxfp4_linear:plan": (
+        "m n k device activations * dtype bias transform_block batch_invariant unavailable"
+    ),
+    "mxfp4_linear.planning:Plan": (
+        "path block_m block_n block_k split_k warps stages fused source evidence"
+    ),
+    "mxfp4_linear:use_table": "path shipped",
+    "mxfp4_linear:load_model": "name_or_folder device activations * dtype rule ignore progress",
+    "mxfp4_linear:quantize_model": "model ignore activations * rule transform progress",
+    "mxfp4_linear:save_model": "model save_directory format",
+    "mxfp4_linear.tools.convert:convert": (
+        "source dest recipe * calibration windows window_size device dry_run progress "
+    ),
+    "mxfp4_linear.tools.check:check": "model device tp * activations ignore",
+    "mxfp4_linear.tools.eval:evaluate": (
+        "model text * reference activations rule windows window_size device progress "
+    ),
+    "mxfp4_linear.rows:sum": "x dim keepdim",
+    "mxfp4_linear.rows:min": "x dim keepdim",
+    "mxfp4_linear.rows:max": "x dim keepdim",
+    "mxfp4_linear.rows:argmin": "x dim keepdim",
+    "mxfp4_linear.rows:argmax": "x dim keepdim",
+    "mxfp4_linear.rows:softmax": "x dim",
+    "mxfp4_linear.rows:rms_norm": "x weight eps * residual",
+    "mxfp4_linear.rows:layer_norm": "x weight bias eps * residual",
+}
+COMMANDS = {
+    "generate": "model --prompt --max-new-tokens --activations --device",
+    "convert": (
+        "source dest --activations --rule --transform --calibration --windows --window-size "
+        "--mxfp8-share --unquantized-share --ignore --format --device --dry-run --json "
+    ),
+    "check": "model --device --tp --activations --ignore --json",
+    "eval": (
+        "model --text --reference --activations --rule --windows --window-size --device --plot "
+        "--json "
+    ),
+    "selftest": "--device --activations --report --json",
+    "bench": (
+        "model --shape --tp --tokens --activations --device --table --shipped-tables "
+        "--no-shipped-tables --turns --plot --json "
+    ),
+    "tune": (
+        "model --shape --tp --output --max-tokens --activations --device --candidates --jobs "
+        "--json "
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_keeps_its_arguments(name):
+    module, _, path = name.partition(":")
+    target = importlib.import_module(module)
+    for attribute in path.split("."):
+        target = getattr(target, attribute)
+    parameters = inspect.signature(target).parameters
+    positional, _, by_name = (part.split() for part in FUNCTIONS[name].partition("*"))
+    assert list(parameters)[: len(positional)] == positional
+    assert parameters.keys() >= set(by_name)
+    added = parameters.keys() - {*positional, *by_name}
+    assert all(parameters[new].default is not inspect.Parameter.empty for new in added)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_keeps_its_flags_and_has_an_example(name):
+    command = typer.main.get_command(cli.app).commands[name]
+    flags = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+    assert flags >= set(COMMANDS[name].split())
+    assert "Example" in command.help and f"mxfp4 {name}" in command.help
+
+
+def test_help_does_not_wait_for_torch():
+    code = "import sys, mxfp4_linear.cli; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
