@@ -16,6 +16,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from mxfp4_linear.planning import Plan, Problem, hopper
+from mxfp4_linear.planning.hopper import model
 from mxfp4_linear.planning.hopper.model import Rates
 
 FOLDS = 3
@@ -44,13 +45,11 @@ def fit(times: Times, path: str) -> Rates:
         for plan, time in timed.items()
         if plan.path == path
     ]
-    start = np.log(hopper.model.RATES[path])
+    start = np.log(model.RATES[path])
 
     def errors(logs: np.ndarray) -> list[float]:
         rates = Rates(*np.exp(logs).tolist())
-        misses = [
-            w * np.log(hopper.model.modelled(p, plan, rates) / t) for p, plan, t, w in samples
-        ]
+        misses = [w * np.log(model.modelled(p, plan, rates) / t) for p, plan, t, w in samples]
         return [*misses, *(0.02 * (logs - start))]  # holds the constants that no sample decides
 
     lowest = np.log([LEAST.get(name, 1e-6) for name in Rates._fields])
@@ -59,7 +58,7 @@ def fit(times: Times, path: str) -> Rates:
 
 
 def regret(timed: dict[Plan, float], problem: Problem, rates: dict[str, Rates]) -> float:
-    chosen = min(timed, key=lambda plan: hopper.model.modelled(problem, plan, rates[plan.path]))
+    chosen = min(timed, key=lambda plan: model.modelled(problem, plan, rates[plan.path]))
     return timed[chosen] / min(timed.values())
 
 
@@ -72,12 +71,12 @@ def main() -> None:
     for fold in range(FOLDS):
         held_out = {p for p in times if (p.n, p.k) in weights[fold::FOLDS]}
         rest = {problem: timed for problem, timed in times.items() if problem not in held_out}
-        rates = {path: fit(rest, path) for path in hopper.model.RATES}
+        rates = {path: fit(rest, path) for path in model.RATES}
         regrets |= {problem: regret(times[problem], problem, rates) for problem in held_out}
     worst = sorted(regrets, key=regrets.__getitem__)[-5:]
     print(f"{len(times)} cases; mean regret {statistics.geometric_mean(regrets.values()):.3f}")
     print("worst:", *(f"({p.m}, {p.n}, {p.k}) {regrets[p]:.2f}" for p in worst))
-    for path in hopper.model.RATES:
+    for path in model.RATES:
         constants = ", ".join(f"{k}={v:.3g}" for k, v in fit(times, path)._asdict().items())
         print(f"{path}: Rates({constants})")
 

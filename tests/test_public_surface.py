@@ -32,11 +32,14 @@ FUNCTIONS = {
     "mxfp4_linear:quantize_model": "model ignore activations * rule transform progress",
     "mxfp4_linear:save_model": "model save_directory format",
     "mxfp4_linear.tools.convert:convert": (
-        "source dest recipe * calibration windows window_size device dry_run progress "
+        "source dest * calibration windows window_size device dry_run progress recipe"
+    ),
+    "weight_tools.convert:Recipe": (
+        "* activations rule transform ignore format mxfp8_share unquantized_share"
     ),
     "mxfp4_linear.tools.check:check": "model device tp * activations ignore",
     "mxfp4_linear.tools.eval:evaluate": (
-        "model text * reference activations rule windows window_size device progress "
+        "model text * reference activations rule windows window_size device progress"
     ),
     "mxfp4_linear.rows:sum": "x dim keepdim",
     "mxfp4_linear.rows:min": "x dim keepdim",
@@ -51,21 +54,20 @@ COMMANDS = {
     "generate": "model --prompt --max-new-tokens --activations --device",
     "convert": (
         "source dest --activations --rule --transform --calibration --windows --window-size "
-        "--mxfp8-share --unquantized-share --ignore --format --device --dry-run --json "
+        "--mxfp8-share --unquantized-share --ignore --format --device --dry-run --json"
     ),
     "check": "model --device --tp --activations --ignore --json",
     "eval": (
         "model --text --reference --activations --rule --windows --window-size --device --plot "
-        "--json "
+        "--json"
     ),
     "selftest": "--device --activations --report --json",
     "bench": (
         "model --shape --tp --tokens --activations --device --table --shipped-tables "
-        "--no-shipped-tables --turns --plot --json "
+        "--no-shipped-tables --turns --plot --json"
     ),
     "tune": (
-        "model --shape --tp --output --max-tokens --activations --device --candidates --jobs "
-        "--json "
+        "model --shape --tp --output --max-tokens --activations --device --candidates --jobs --json"
     ),
 }
 
