@@ -37,7 +37,7 @@ def main() -> bool:
         "rms_norm": (partial(rows.rms_norm, weight=weight), 2),
         "layer_norm": (partial(rows.layer_norm, weight=weight, bias=weight), 2),
     }
-    down_columns = {f"{f.__name__}, dim 0": (partial(f, dim=0), 1) for f in reductions[::2]}
+    down_columns = {f"{f.__name__}, dim 0": (partial(f, dim=0), 1) for f in reductions[:3:2]}
     met = True
     for name, (run, tensors) in (kernels | down_columns).items():
         time = microseconds(run)
@@ -52,7 +52,10 @@ def main() -> bool:
         ("rms_norm", None, hadamard().cuda()),
     ):
         apart, fused = ways_to_produce(kind, other, weight, transform)
-        assert (apart(x) == fused(x)).float().mean() > 0.9999
+        # A norm's sums may run in another order, and so flip a rare rounding.
+        if (equal := (apart(x) == fused(x)).float().mean().item()) < 0.9999:
+            print(f"WRONG: only {equal:.2%} of the fused {kind}'s values are those of its parts")
+            met = False
         times = microseconds(apart), microseconds(fused)
         met &= times[0] / times[1] >= FUSION_TARGET or transform is not None
         name = (

@@ -80,7 +80,7 @@ def compiled_kernels():
 
     gc.unfreeze()  # vLLM hides what it made at start-up from the collector
     found = [f for f in gc.get_objects() if issubclass(type(f), JITFunction)]
-    ours = [f for f in found if f.fn.__module__.startswith("mxfp4_linear")]
+    ours = [f for f in found if f.__module__.startswith("mxfp4_linear")]
     return sum(len(cache[0]) for function in ours for cache in function.device_caches.values())
 
 
