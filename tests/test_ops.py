@@ -4,7 +4,8 @@ import sys
 import pytest
 import torch
 
-from mxfp4_linear import ops
+from mxfp4_linear import backends, ops
+from mxfp4_linear.planning import devices
 from mxfp4_linear.tools.workload import Workload
 
 
@@ -42,6 +43,17 @@ def test_long_inputs_are_cut_into_launches(m, monkeypatch):
     monkeypatch.setattr(ops, "_LAUNCH_ELEMENTS", 256 * 400)
     tokens = Workload(41, 70, "cpu", bias=True).tokens(m)
     tokens.check(tokens.workload.layer(tokens.x))
+
+
+def test_a_backend_gets_aligned_contiguous_rows(monkeypatch):
+    layer, seen = Workload(8, 40, "cpu").layer, []
+    backend = backends.backend_of(devices.family_named("cpu"))
+    monkeypatch.setattr(backend, "runner", lambda problem, plan: lambda x, *_: seen.append(x))
+    ops.use_table()  # forgets the runners of earlier calls
+    for x in torch.ones(81)[1:].view(2, 40), torch.ones(40, 2).T:
+        layer(x)
+    ops.use_table()
+    assert [(x.data_ptr() % 16, x.stride()) for x in seen] == [(0, (40, 1))] * 2
 
 
 def test_two_results_never_share_memory(device):

@@ -39,6 +39,7 @@ def test_a_users_table_covers_its_range_only(table, encoding):
     assert plan(4, 1000, 3000, "mi355x", "bf16").source == "model"
     starts = planning.distinct_plans(Problem(64, 1000, 3000), devices.family_named("h100"))
     assert starts[chosen] == 3
+    assert starts[plan(6, 1000, 3000, "h100")] in (1, 6)
 
 
 def test_the_environment_can_name_the_table(table, monkeypatch):
@@ -133,6 +134,19 @@ def test_an_untuned_shape_is_planned_in_silence_with_few_kernels(notices):
     assert {each.source for each in plans} == {"model"}
     assert 3 < len(plans) < len(planning.BUCKETS)
     assert not notices.records
+
+
+@pytest.mark.parametrize("m", [1, 16, 300])
+def test_batch_invariant_plans_on_hopper_sum_k_in_one_order(m):
+    chosen = plan(m, 4096, 4096, "h100", dtype="float16", batch_invariant=True)
+    assert (chosen.path, chosen.split_k, chosen.block_k) == ("triton_pipeline", 1, 128)
+
+
+def test_a_ring_that_overflows_shared_memory_is_not_allowed():
+    ring = planning.Plan("triton_pipeline", 128, 192, 128, warps=12, stages=4)
+    allows = planning.planner(devices.family_named("h100")).allows
+    assert allows(Problem(128, 4096, 4096), ring)
+    assert not allows(Problem(128, 4096, 4096, dtype="float16"), ring)
 
 
 def test_hopper_splits_a_long_k_only_when_the_gpu_would_idle():

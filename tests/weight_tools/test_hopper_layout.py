@@ -57,6 +57,8 @@ def test_only_an_extreme_spread_of_scales_is_inexact():
     w = torch.zeros(3, 32)
     w[0], w[1] = 2.0**100, 1.0
     assert hopper.decodes_exactly(quantize(w))
-    w[2] = 2.0**-100
+    w[2] = 2.0**-28  # the least that survives an excess of 97
+    assert hopper.decodes_exactly(quantize(w))
+    w[2] = 2.0**-29
     assert not hopper.decodes_exactly(quantize(w))
     assert hopper.decodes_exactly(quantize(w[1:]))
