@@ -38,6 +38,7 @@ def operands(case, m, device="cpu"):
         return torch.randn(shape).to(device, getattr(torch, dtype)) if wanted else None
 
     is_norm = producer != "silu_mul"
+    is_affine = is_norm and dtype != "float32"  # so that one case has neither weight nor bias
     matrices = {
         None: None,
         "shared": hadamard(),
@@ -47,8 +48,8 @@ def operands(case, m, device="cpu"):
     tensors = (
         new(m, k if is_norm else 2 * k),
         new(m, k, wanted=has_residual),
-        new(k, wanted=is_norm),
-        new(k, wanted=producer == "layer_norm"),
+        new(k, wanted=is_affine),
+        new(k, wanted=is_affine and producer == "layer_norm"),
     )
     return tensors, None if matrices is None else matrices.to(device)
 

@@ -61,7 +61,7 @@ def test_sum(device, dtype):
 @pytest.mark.parametrize("ours", SELECTIONS)
 def test_selections_with_ties(device, ours):
     for x, dim in cases(DTYPES[-1], device):
-        x = x if 0 in x.stride() else x.round_()
+        x = x if 0 in x.stride() else x.round_().clamp_(-2, 2)
         assert torch.equal(ours(x, dim, keepdim=True), SELECTIONS[ours](x, dim, keepdim=True))
 
 
