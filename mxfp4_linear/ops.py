@@ -19,6 +19,7 @@ from weight_tools.transforms import block_size
 
 # Longer inputs are cut into launches whose tensors stay under 2 GiB, the reach of a 32-bit offset.
 _LAUNCH_ELEMENTS = 2**29 - 1
+_LAUNCH_ROWS = 2**18  # a grid may have only 65,535 tiles along its second axis
 _ROW_STEP = 256
 
 _Signature = tuple[torch.Size, torch.dtype, torch.device]
@@ -155,7 +156,7 @@ def _prepare(
 def max_rows(problem: Problem) -> int:
     """The most rows that one launch takes."""
     widest = max(problem.n, problem.k) + _ROW_STEP  # with room for a layout's padding
-    return _LAUNCH_ELEMENTS // widest // _ROW_STEP * _ROW_STEP
+    return min(_LAUNCH_ELEMENTS // widest // _ROW_STEP * _ROW_STEP, _LAUNCH_ROWS)
 
 
 def _runner(problem: Problem, family: devices.Family) -> Runner:

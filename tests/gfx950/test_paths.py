@@ -195,10 +195,18 @@ def test_dequantize_and_the_state_dict(arch):
     assert torch.equal(state["weight_packed"], case.weight.codes)
 
 
+def test_millions_of_narrow_rows_stay_within_the_limits_of_a_grid(gpu, monkeypatch):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    layer = Case(1, 12, 8).layer()
+    gpu.sample = lambda launch: 0
+    layer(torch.empty(2_000_000, 8, dtype=torch.bfloat16))
+    assert 2**12 < max(launch.grid[1] for launch in gpu.launches) < 2**16
+
+
 @pytest.mark.parametrize("wide", ["n", "k"])
 @pytest.mark.parametrize("plan", [slow(p) for p in plans.every_form("mxfp4")[1:]], ids=plans.label)
 def test_more_than_2_to_the_31_elements(gpu, monkeypatch, wide, plan):
-    """The op cuts M into pieces. The last rows of a full one are where an offset would overflow."""
+    """The op cuts M into pieces. An offset would overflow in the last rows of a full one."""
     n, k = (2**16, 256) if wide == "n" else (32, 2**16)
     case, pieces = Case(64, n, k), 5
     layer = case.layer()

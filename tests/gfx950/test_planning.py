@@ -92,6 +92,11 @@ def test_any_one_triton_path_can_do_all_the_work(device, activations, missing):
             assert chosen.path not in missing
 
 
+def test_a_batch_invariant_layer_never_splits_k():
+    assert plan(1, 768, 16384).split_k > 1
+    assert {plan(m, 768, 16384, batch_invariant=True).split_k for m in (1, 16, 64, 4096)} == {1}
+
+
 def test_an_asm_tile_follows_m_within_a_bucket():
     assert plan(1152, 8192, 8192) != plan(2048, 8192, 8192)
 

@@ -32,10 +32,5 @@ def shuffle(q: MXFP4Tensor) -> tuple[Tensor, Tensor]:
 def unshuffle(codes: Tensor, scales: Tensor, n: int, k: int) -> MXFP4Tensor:
     blocks = scales.shape[1]
     rows = codes.view(-1, blocks, 16, 16).transpose(1, 2)
-    return plain.unshuffle(rows.reshape(codes.shape), unshuffle_scales(scales), n, k)
-
-
-def unshuffle_scales(scales: Tensor) -> Tensor:
-    """Row-major scales, of a weight or of quantized activations."""
-    words = scales.view(-1, scales.shape[1] // 8, 4, 16, 2, 2)
-    return words.permute(0, 5, 3, 1, 4, 2).reshape(scales.shape)
+    by_row = scales.view(-1, blocks // 8, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2)
+    return plain.unshuffle(rows.reshape(codes.shape), by_row.reshape(scales.shape), n, k)
