@@ -20,7 +20,7 @@ def command(
     calibration: Annotated[
         Path | None, Option(help="UTF-8 text to fit the weights to (GPTQ).", metavar="TEXTFILE")
     ] = None,
-    windows: options.Windows = 32,
+    windows: options.Windows = 48,
     window_size: options.WindowSize = None,
     mxfp8_share: Annotated[float, Option(help=_SHARE + "to run with mxfp8 activations.")] = 0.0,
     unquantized_share: Annotated[float, Option(help=_SHARE + "to leave unquantized.")] = 0.0,

@@ -12,13 +12,16 @@ from weight_tools.checkpoint.files import Location
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.progress import Progress, silent
 
+# Neighbouring windows share a topic, so they are drawn from this many times as much text.
+_POOL = 8
+
 
 def convert(
     source: Location,
     dest: Location,
     *,
     calibration: Location | None = None,
-    windows: int = 32,
+    windows: int = 48,
     window_size: int | None = None,
     device: torch.device | str = "auto",
     dry_run: bool = False,
@@ -27,7 +30,7 @@ def convert(
 ) -> conversion.Report:
     """Write `source` to the folder `dest` in MXFP4. `recipe` takes the fields of `Recipe`.
 
-    With a `calibration` text file, weights are fitted to its first `windows` windows.
+    With a `calibration` text file, weights are fitted to `windows` windows spread over it.
     """
     options, target = conversion.Recipe(**recipe), usable_device(device)
     calibrator = None
@@ -37,7 +40,8 @@ def convert(
         from mxfp4_linear.integrations.transformers.text import read_windows
 
         checkpoint = Checkpoint.open(source, weights=False)
-        tokens = read_windows(calibration, checkpoint, windows, window_size)
+        pool = read_windows(calibration, checkpoint, _POOL * windows, window_size)
+        tokens = pool[torch.linspace(0, len(pool) - 1, min(windows, len(pool))).round().long()]
         calibrator = TextCalibrator(tokens, partial(LayeredModel, device=target), progress)
     return conversion.convert(
         source, dest, options,

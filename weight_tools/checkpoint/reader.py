@@ -207,7 +207,12 @@ class Checkpoint:
         return tensor
 
     def _refuse_unread_quantization(self) -> None:
-        """Copying a packed or FP8 tensor that we did not understand would change its meaning."""
+        """Passing over a transform or a quantized tensor would change the model in silence."""
+        transformed = any(m.scheme and m.scheme.transform for m in self.matrices.values())
+        if self.scheme.declares_transform and not transformed:
+            raise ValueError(
+                "config.json declares a transform whose targets match no layer: correct them"
+            )
         for name, tensor in self.remainder(()).items():
             packed = tensor.dtype == torch.uint8 and name.endswith(("weight", "_packed", "_blocks"))
             if packed or tensor.dtype in _FP8 or name.endswith(".input_transform"):

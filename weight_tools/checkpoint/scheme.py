@@ -69,6 +69,7 @@ class Scheme(ABC):
 
     method: str
     has_mxfp4: bool = False
+    declares_transform: bool = False
 
     @abstractmethod
     def layer(self, name: str) -> LayerScheme | None:

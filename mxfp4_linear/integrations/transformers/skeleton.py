@@ -188,7 +188,7 @@ def _require_plausible_counts(checkpoint: Checkpoint) -> None:
     limits |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), MAX_EXPERTS)
     for key, limit in limits.items():
         if isinstance(count := checkpoint.setting(key), int) and count > limit:
-            raise ValueError(f"config.json has {key}={count}, more than the {limit} that can be")
+            raise ValueError(f"config.json has {key}={count}, above its limit of {limit}")
 
 
 @contextmanager

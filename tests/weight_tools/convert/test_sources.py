@@ -240,6 +240,15 @@ def test_recipes_that_make_no_sense(tmp_path, options, message):
         convert(tiny_checkpoint(tmp_path / "source"), tmp_path / "dest", Recipe(**options))
 
 
+def test_a_transform_that_matches_no_layer_is_not_dropped(tmp_path):
+    source, rotated = tiny_checkpoint(tmp_path / "source"), tmp_path / "rotated"
+    convert(source, rotated, Recipe(transform="hadamard"))
+    quantization = config_of(rotated)["quantization_config"]
+    quantization["transform_config"]["config_groups"]["v"]["apply"][0]["targets"] = ["linear"]
+    with pytest.raises(ValueError, match="transform whose targets match no layer"):
+        convert(rewrite(rotated, quantization_config=quantization), tmp_path / "dest")
+
+
 def test_mxfp4_is_never_rounded_twice(tmp_path):
     convert(tiny_checkpoint(tmp_path / "source"), tmp_path / "once")
     with pytest.raises(ValueError, match="already MXFP4"):

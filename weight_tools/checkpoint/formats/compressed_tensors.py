@@ -99,6 +99,7 @@ class CompressedTensors(Scheme):
             for use in transform.apply
             if use.location not in _BAKED_IN
         ]
+        self.declares_transform = bool(self._transforms)
         self._matrix_tensors = tuple(f".{name}_input.weight" for name in transforms)
 
     def layer(self, name: str) -> LayerScheme | None:
