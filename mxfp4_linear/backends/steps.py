@@ -64,7 +64,8 @@ def staging_to_bf16(
         return lambda x, codes, scales, bias, transform, out: gemm(x, codes, scales, bias, out)
     m, width, terms = problem.m, staged_width(problem), bf16_terms(problem)
     block_m, block_k = _transform_tile(problem.transform_block)
-    block_m = block_m if many_tokens else 16
+    if not many_tokens:  # latency counts, so the least that one program can take
+        block_m, block_k = 16, max(problem.transform_block, 32)
     grid = (ceil_div(m, block_m) * ceil_div(width, block_k),)
     stage = {
         per_block: Kernel(

@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import signal
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -39,7 +40,7 @@ class _Worker:
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         if self.pool is None:
             context = multiprocessing.get_context("spawn")
-            self.pool = ProcessPoolExecutor(self.size, context, self.setup)
+            self.pool = ProcessPoolExecutor(self.size, context, _begin, (self.setup,))
         return self.pool.submit(function, *arguments)
 
     def stop(self) -> None:
@@ -88,6 +89,12 @@ class Trials:
             self._timer.stop()  # after a fault on the GPU, its process cannot use it again
             reason = "it hung" if isinstance(error, TimeoutError) else f"it crashed: {error!r}"
             return Outcome(None, reason)
+
+
+def _begin(setup: Callable[[], None] | None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's, which then stops us
+    if setup:
+        setup()
 
 
 def _start(device: torch.device) -> None:
