@@ -30,10 +30,11 @@ Produce = Callable[..., None]
 class _Tile(NamedTuple):
     rows: int
     block: int
+    most_warps: int = 8
 
     @property
     def warps(self) -> int:
-        return min(max(self.rows * self.block // 512, 1), 8)
+        return min(max(self.rows * self.block // 512, 1), self.most_warps)
 
 
 def reduce(x: Tensor, dim: int, kind: str) -> Tensor:
@@ -130,7 +131,8 @@ def _tile(rows: Tensor) -> _Tile:
     _, inner, length = rows.shape
     if _is_interleaved(rows):
         height = min(_power_of_two(inner), 64)
-        return _Tile(height, min(_power_of_two(length), _CHUNK // height))
+        # Each row spans all warps, and folding across them is what limits this case.
+        return _Tile(height, min(_power_of_two(length), _CHUNK // height), most_warps=4)
     block = min(_power_of_two(length), _CHUNK)
     return _Tile(max(_CHUNK // 8 // block, 1), block)
 
