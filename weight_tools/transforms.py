@@ -61,7 +61,9 @@ def transform_weight(w: Tensor, matrices: Tensor) -> Tensor:
     inverse, singular = torch.linalg.inv_ex(matrices.to("cpu", torch.float64))
     if singular.any() or not inverse.isfinite().all():
         raise ValueError("the transform has a singular or non-finite matrix: it must be invertible")
-    return apply_blocks(w, inverse.mT.to(w.device))
+    # Sums in fp32 would round a few values the other way; fp64 takes memory, so go in bands.
+    inverse, bands = inverse.mT.to(w.device), w.reshape(-1, w.shape[-1]).split(256)
+    return torch.cat([apply_blocks(b.double(), inverse, w.dtype) for b in bands]).view(w.shape)
 
 
 def _require_block_size(size: int) -> None:

@@ -102,6 +102,6 @@ def test_a_model_that_does_not_fit(tmp_path):
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(8 + len(header) + 2**37)  # sparse: it takes no room
-    rewrite(tmp_path, model_type="novel")
+    rewrite(tmp_path, model_type="novel", num_hidden_layers=0)
     assert "128 GiB on each GPU, and h100 has 80" in only_problem(tmp_path, "h100")
     assert check(tmp_path, "h100", 2).ok and check(tmp_path, "mi355x").ok
