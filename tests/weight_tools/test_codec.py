@@ -114,6 +114,11 @@ def test_search_finds_the_least_error(magnitude):
         assert errors["search"].sum() < errors[rule].sum()
 
 
+def test_search_clips_one_outlier_to_keep_many_small_values():
+    w = torch.tensor([4.0] + [0.25] * 31)
+    assert dequantize(quantize(w, "search")).tolist() == [3.0] + [0.25] * 31
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_extremes_stay_finite_and_non_finite_blocks_are_marked(rule):
     w = torch.zeros(5, 64)
