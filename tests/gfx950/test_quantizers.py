@@ -38,7 +38,8 @@ def every_value(dtype=torch.bfloat16):
         groups.append(blocks.nan_to_num())
     exponents = torch.arange(-14, 15, 7).exp2().to(dtype)
     maxima = (finite[(finite >= 1) & (finite < 2)][:, None] * exponents).reshape(-1, 1)
-    groups.append(maxima * torch.linspace(-1, 0.9, 32).to(dtype))
+    ramps = maxima * torch.linspace(-1, 0.9, 32).to(dtype)
+    groups += [ramps, ramps.flip(1)]  # the maximum in each half of a word
     return torch.cat(groups).view(-1, K)
 
 
