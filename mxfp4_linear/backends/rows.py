@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mxfp4_linear import backends
 from mxfp4_linear.backends.base import Feed
 from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.backends.steps import launch_options
@@ -132,7 +133,9 @@ def _tile(rows: Tensor) -> _Tile:
     if _is_interleaved(rows):
         height = min(_power_of_two(inner), 64)
         # Each row spans all warps, and folding across them is what limits this case.
-        return _Tile(height, min(_power_of_two(length), _CHUNK // height), most_warps=4)
+        # AMD keeps a comparison in scalar registers, which a whole chunk would overflow.
+        chunk = _CHUNK // 4 if backends.detect(rows.device).name.startswith("gfx") else _CHUNK
+        return _Tile(height, min(_power_of_two(length), chunk // height), most_warps=4)
     block = min(_power_of_two(length), _CHUNK)
     return _Tile(max(_CHUNK // 8 // block, 1), block)
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from mxfp4_linear.kernels.mx import round_activations, split_bf16
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, prefetch, wait_for_previous_kernel
-from mxfp4_linear.kernels.transform import transform_blocks
+from mxfp4_linear.kernels.transform import transform_activations
 
 
 @triton.jit
@@ -19,7 +19,7 @@ def store_staged(
     The terms add up to the value exactly: that is how fp16 and fp32 pass through bf16.
     """
     if transform_ptr is not None:
-        x = transform_blocks(x, transform_ptr, first_column, K, G, PER_BLOCK).to(x.dtype)
+        x = transform_activations(x, transform_ptr, first_column, K, G, PER_BLOCK)
     x = round_activations(x, ACTIVATIONS)
     columns = first_column + tl.arange(0, x.shape[1])[None, :]
     inside = (rows < M) & (columns < WIDTH)

@@ -64,6 +64,23 @@ def transform_blocks(
     return y.reshape(x.shape)
 
 
+@triton.jit
+def transform_activations(
+    x, matrices_ptr, first_column, K: tl.constexpr, G: tl.constexpr, PER_BLOCK: tl.constexpr
+):
+    """The transform of a tile that a quantizer may read next, in the dtype of x."""
+    if G == 16 and not PER_BLOCK:
+        # Triton 3.6 gets blocks of 32 wrong on AMD when each is two rows of a product. So take two
+        # blocks at once, with the matrix twice on a diagonal.
+        inputs, outputs = tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
+        offsets = outputs % 16 * 16 + inputs % 16
+        twice = tl.load(matrices_ptr + offsets, inputs // 16 == outputs // 16, 0.0)
+        y = _exact_dot(x.reshape(x.shape[0] * x.shape[1] // 32, 32), twice).reshape(x.shape)
+    else:
+        y = transform_blocks(x, matrices_ptr, first_column, K, G, PER_BLOCK)
+    return y.to(x.dtype)
+
+
 @triton.jit(do_not_specialize=["M"])
 def transform_kernel(
     x_ptr, matrices_ptr, y_ptr, M,

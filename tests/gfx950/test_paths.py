@@ -178,7 +178,7 @@ def test_batch_invariance_where_sums_are_inexact(arch, activations, dtype):
     with emulated(arch) as gpu:
         layer = case.layer()
         chosen = planning.distinct_plans(case.problem(layer), family_named(arch))
-        gpu.sample = lambda launch: 1 if launch.is_gemm else 4
+        gpu.sample = lambda launch: 1 if launch.is_gemm else 16
         corners = [layer(case.x[:m])[0, :32] for m in chosen.values()]
     assert len(corners) > 2 and ASM not in {plan.path for plan in chosen}
     assert all(torch.equal(corner, corners[0]) for corner in corners)

@@ -11,7 +11,7 @@ from weight_tools.transforms import hadamard
 
 K = 640
 BF16, FP32 = torch.bfloat16, torch.float32
-IN_CI = {(1, True, BF16), (8, False, FP32), (16, True, FP32), (32, True, BF16), (128, True, FP32)}
+IN_CI = {(1, True, BF16), (8, False, FP32), (16, False, BF16), (32, True, BF16), (128, True, FP32)}
 each_transform = pytest.mark.parametrize(
     ("size", "per_block", "dtype"),
     [
@@ -71,3 +71,12 @@ def test_with_other_activations(arch, activations, dtype, size, plan):
     with emulated(arch) as gpu:
         assert case.wrong(case.run(case.layer(), plan), plan.path) == 0
     assert_no_spills(gpu)
+
+
+@pytest.mark.parametrize(
+    "size", [pytest.param(2**i, marks=[] if i == 4 else pytest.mark.slow) for i in range(8)]
+)
+def test_a_shared_matrix_on_gfx942(size):
+    case = Case(19, 64, K, transform=block_matrices(size))
+    with emulated("gfx942"):
+        assert case.wrong(case.run(case.layer(), plans.decode("bf16")), DECODE) == 0

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from mxfp4_linear.kernels.amd.layout import load_scales, padded_k, scale_offsets
 from mxfp4_linear.kernels.mx import encode_e2m1, normalize, round_elements, scale_for
-from mxfp4_linear.kernels.transform import transform_blocks
+from mxfp4_linear.kernels.transform import transform_activations
 
 
 @triton.constexpr_function
@@ -71,7 +71,7 @@ def quantize_tile(
     ROWS: tl.constexpr = x.shape[0]
     BLOCKS: tl.constexpr = x.shape[1] // 32
     if transform_ptr is not None:
-        x = transform_blocks(x, transform_ptr, first_column, K, G, PER_BLOCK).to(x.dtype)
+        x = transform_activations(x, transform_ptr, first_column, K, G, PER_BLOCK)
     blocks = x.reshape(ROWS, BLOCKS, 32)
     if HARDWARE:
         codes, scales = _convert_in_hardware(blocks, ACTIVATIONS)

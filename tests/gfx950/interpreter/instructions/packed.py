@@ -8,9 +8,9 @@ import operator
 import numpy as np
 
 from ..errors import Unsupported
-from .formats import F, U
+from .formats import F, U, from_f16
 from .registry import handles
-from .vector import HALF_ALU, fma
+from .vector import HALF_ALU, fma, source
 
 SELECTORS = "op_sel op_sel_hi"
 
@@ -26,18 +26,18 @@ def two_floats(wave, ins, compute):
     sources = [wave.vectors(operand).view(F) for operand in ins.operands[1:]]
     results = []
     for picks, name in zip(_halves(ins, len(sources)), ("neg_lo", "neg_hi"), strict=True):
-        if any(pick >= len(source) for pick, source in zip(picks, sources, strict=True)):
+        if any(pick >= len(pair) for pick, pair in zip(picks, sources, strict=True)):
             raise Unsupported("the high half of a constant")
         negated = ins.modifiers.get(name, (0,) * len(sources))
         terms = zip(sources, picks, negated, strict=True)
-        results.append(compute(*(-source[i] if minus else source[i] for source, i, minus in terms)))
+        results.append(compute(*(-pair[i] if minus else pair[i] for pair, i, minus in terms)))
     wave.set_vectors(ins.operands[0], np.stack(results).view(U))
 
 
 @handles("v_pk_mov_b32", "op_sel")
 def two_moves(wave, ins):
     picks = zip(ins.operands[1:], ins.modifiers.get("op_sel", (0, 0)), strict=True)
-    wave.set_vectors(ins.operands[0], np.stack([wave.vectors(source)[i] for source, i in picks]))
+    wave.set_vectors(ins.operands[0], np.stack([wave.vectors(operand)[i] for operand, i in picks]))
 
 
 @handles("v_pk_add_f16", SELECTORS, compute=HALF_ALU["v_add_f16"])
@@ -51,3 +51,18 @@ def two_shorts(wave, ins, compute):
     a, b = map(wave.vector, ins.operands[1:])
     low, high = (compute(a >> 16 * i & 0xFFFF, b >> 16 * j & 0xFFFF) for i, j in _halves(ins, 2))
     wave.set_vectors(ins.operands[0], low & 0xFFFF | high << 16)
+
+
+@handles("v_fma_mix_f32", SELECTORS)
+def mixed_fma(wave, ins):
+    """Here op_sel_hi marks the sources that are fp16, and op_sel picks their halves."""
+    terms, get = [], ins.modifiers.get
+    for i, operand in enumerate(ins.operands[1:]):
+        if not get("op_sel_hi", (0, 0, 0))[i]:
+            terms.append(source(wave, ins, i).view(F))
+            continue
+        if operand.kind not in ("v", "s") or "|" in operand.sign:
+            raise Unsupported(f"operand {operand}")
+        half = from_f16(wave.vector(operand._replace(sign="")) >> 16 * get("op_sel", (0, 0, 0))[i])
+        terms.append(-half if operand.sign else half)
+    wave.set_vectors(ins.operands[0], fma(*terms).view(U))
