@@ -41,7 +41,9 @@ def registers(plan: Plan) -> int:
     """An estimate for one thread: the accumulator, the weights in flight, and addresses."""
     if plan.path == DECODE:
         tokens = max(plan.block_m, 8)
-        return 32 + plan.block_n * tokens // 32 + (plan.block_n + 4) * plan.block_k // 96 + tokens
+        weights = (plan.block_n + 4) * plan.block_k // 96
+        x_fragments = tokens + (plan.block_k // 8 if tokens > 8 else 0)
+        return 32 + plan.block_n * tokens // 32 + weights + x_fragments
     return 32 + plan.block_n * (2 * plan.block_m + plan.block_k) // (64 * plan.warps)
 
 
