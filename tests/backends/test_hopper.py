@@ -15,6 +15,7 @@ from weight_tools import MXFP4Tensor, dequantize
 
 pytestmark = pytest.mark.gpu
 SM90 = devices.family_named("sm90")
+SHIPPED_SHAPES = sorted(tables.read_table(tables.SHIPPED / "sm90.json").by_shape)
 
 
 @pytest.fixture(autouse=True)
@@ -53,12 +54,7 @@ def test_every_tile_on_a_ragged_and_a_long_shape(tile, n, k, split_k):
             run(tokens, plan)
 
 
-def shipped_shapes():
-    path = tables.SHIPPED / "sm90.json"
-    return sorted(tables.read_table(path).by_shape) if path.exists() else []
-
-
-@pytest.mark.parametrize(("n", "k"), shipped_shapes())
+@pytest.mark.parametrize(("n", "k"), SHIPPED_SHAPES)
 def test_every_shipped_entry(n, k):
     workload = Workload(n, k, "cuda")
     for entry in tables.in_force().entries(SM90, n, k):
