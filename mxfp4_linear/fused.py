@@ -55,9 +55,8 @@ def warm_up(
     spec: LayerSpec, dtype: torch.dtype, max_tokens: int,
 ) -> None:  # fmt: skip
     """Compile the GEMMs that `ops.warm_up` does not: the twins of those that quantize inside."""
-    signs = map(ops.signature, (bias, transform))
-    problem = ops.describe(spec, max_tokens, dtype, codes.device, *signs)
-    for plan, m in planning.distinct_plans(problem, devices.family_named(spec.family)).items():
+    problem = ops.describe(spec, max_tokens, dtype, codes.device, bias, transform)
+    for plan, m in planning.distinct_plans(problem, spec.target).items():
         if plan.fused:
             x = codes.new_zeros(m, 2 * spec.k, dtype=dtype)
             linear(
@@ -90,7 +89,7 @@ def _prepare(
     spec: LayerSpec, m: int, dtype: torch.dtype, device: torch.device, producer: str, eps: float,
     tables_in_force: object, bias: Any, transform: Any, *norm_operands: Any,
 ) -> _Runner | None:  # fmt: skip
-    problem = ops.describe(spec, m, dtype, device, bias, transform)
+    problem = ops.describe(spec, m, dtype, device, ops.like(bias), ops.like(transform))
     per_block = transform is not None and len(transform[0]) == 3
     run: _Runner | None = runner(problem, spec.family, producer, eps, per_block)
     return run

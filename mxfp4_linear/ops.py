@@ -58,10 +58,8 @@ def warm_up(
 ) -> None:
     """Compile and run every kernel that inputs of up to `max_tokens` rows can need."""
     if spec.family != "cpu" and not codes.is_meta:
-        problem = describe(
-            spec, max_tokens, dtype, codes.device, *map(signature, (bias, transform))
-        )
-        for m in planning.distinct_plans(problem, devices.family_named(spec.family)).values():
+        problem = describe(spec, max_tokens, dtype, codes.device, bias, transform)
+        for m in planning.distinct_plans(problem, spec.target).values():
             linear(codes.new_zeros(m, spec.k, dtype=dtype), codes, scales, bias, transform, spec)
 
 
@@ -79,17 +77,16 @@ def describe(
     m: int,
     dtype: torch.dtype,
     device: torch.device,
-    bias: _Signature | None = None,
-    transform: _Signature | None = None,
+    bias: Tensor | None = None,
+    transform: Tensor | None = None,
 ) -> Problem:
     """What the planner is asked when `m` tokens reach this layer."""
-    backend = backends.backend_of(devices.family_named(spec.family))
     return Problem(
         m, spec.n, spec.k, spec.activations, _dtype_name(dtype),
-        _dtype_name(bias[1]) if bias else None,
-        transform[0][-1] if transform else 0,
+        None if bias is None else _dtype_name(bias.dtype),
+        0 if transform is None else block_size(transform, spec.k),
         spec.batch_invariant,
-        backend.unavailable(device, spec.activations),
+        backends.backend_of(spec.target).unavailable(device, spec.activations),
     )  # fmt: skip
 
 
@@ -132,7 +129,7 @@ def _prepare(
     _require_width(shape, k)
     _require_matching_operands(spec, device, weight_device, bias, transform)
     m, out_shape = math.prod(shape[:-1]), (*shape[:-1], n)
-    run = _runner(describe(spec, m, dtype, device, bias, transform), devices.family_named(family))
+    run = _runner(describe(spec, m, dtype, device, like(bias), like(transform)), spec.target)
     is_matrix, gpu = len(shape) == 2, device.index if device.type == "cuda" else None
 
     def forward(
@@ -196,8 +193,6 @@ def _require_matching_operands(
             raise ValueError(f"the input is on {device} but the layer is on {other}: move one")
     if bias and bias[0] != (spec.n,):
         raise ValueError(f"the bias must have shape [{spec.n}], not {list(bias[0])}")
-    if transform:
-        block_size(torch.empty(transform[0], dtype=transform[1], device="meta"), spec.k)
     here = backends.detect(device).name
     if spec.family != here and not (spec.family == devices.PORTABLE.name and device.type == "cuda"):
         raise ValueError(
@@ -210,7 +205,14 @@ def _require_matching_operands(
 
 
 def signature(tensor: Tensor | None) -> _Signature | None:
+    """What a plan depends on, as a key that does not keep the tensor alive."""
     return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
+
+
+def like(signature: _Signature | None) -> Tensor | None:
+    return (
+        None if signature is None else torch.empty(signature[0], dtype=signature[1], device="meta")
+    )
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

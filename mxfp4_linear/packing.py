@@ -23,6 +23,10 @@ class LayerSpec:
     activations: str  # never "auto"
     batch_invariant: bool
 
+    @property
+    def target(self) -> devices.Family:
+        return devices.family_named(self.family)
+
 
 def pack(
     q: MXFP4Tensor, activations: str = "auto", batch_invariant: bool = False
@@ -35,28 +39,27 @@ def pack(
     device = q.codes.device
     family = backends.detect(device)
     resolved = devices.resolve_activations(activations, family)
-    if activations == "auto" and device.type != "meta":
-        info_once(f"activations='auto' is {resolved!r} on {family.name}")
-    backend = backends.backend_of(family)
-    # Asked now, so that its checks do not run inside a graph capture.
-    is_broken = EVERY_PATH in backend.unavailable(device, resolved)
-    if refusal := "the device's own kernels failed" if is_broken else backend.refusal(q):
-        warn_once(f"a weight of N={n}, K={k} takes the slower portable kernel: {refusal}")
-        family = devices.PORTABLE
-    layout = backends.backend_of(family).layout
-    return *layout.shuffle(q), LayerSpec(n, k, family.name, resolved, batch_invariant)
+    if device.type != "meta":
+        if activations == "auto":
+            info_once(f"activations='auto' is {resolved!r} on {family.name}")
+        if refusal := _refusal(backends.backend_of(family), q, resolved):
+            warn_once(f"a weight of N={n}, K={k} takes the slower portable kernel: {refusal}")
+            family = devices.PORTABLE
+    return *family.layout.shuffle(q), LayerSpec(n, k, family.name, resolved, batch_invariant)
 
 
 def unpack(codes: Tensor, scales: Tensor, spec: LayerSpec) -> MXFP4Tensor:
     """The plain MXFP4 weight, on the same device."""
-    return _backend(spec).layout.unshuffle(codes, scales, spec.n, spec.k)
+    return spec.target.layout.unshuffle(codes, scales, spec.n, spec.k)
 
 
 def dequantize(codes: Tensor, scales: Tensor, spec: LayerSpec) -> Tensor:
     """The fp32 [n, k] weight."""
     with torch.cuda.device_of(codes):
-        return _backend(spec).dequantize(codes, scales, spec.n, spec.k)
+        return backends.backend_of(spec.target).dequantize(codes, scales, spec.n, spec.k)
 
 
-def _backend(spec: LayerSpec) -> backends.Backend:
-    return backends.backend_of(devices.family_named(spec.family))
+def _refusal(backend: backends.Backend, q: MXFP4Tensor, activations: str) -> str | None:
+    # Asked at load, so that its checks do not run inside a graph capture.
+    is_broken = EVERY_PATH in backend.unavailable(q.codes.device, activations)
+    return "the device's own kernels failed" if is_broken else backend.refusal(q)

@@ -3,17 +3,15 @@
 import torch
 from torch import Tensor
 
-from weight_tools.codec import round_to_mxfp4, round_to_mxfp8
+from weight_tools import codec
 from weight_tools.transforms import apply_blocks
-
-_ROUNDINGS = {"mxfp4": round_to_mxfp4, "mxfp8": round_to_mxfp8, "bf16": Tensor.float}
 
 
 def round_activations(x: Tensor, activations: str, transform: Tensor | None = None) -> Tensor:
     """The fp32 values that the weight multiplies: `x`, transformed, then quantized."""
     if transform is not None:
         x = apply_blocks(x, transform)
-    return _ROUNDINGS[activations](x)
+    return codec.round_activations(x, activations)
 
 
 def linear(

@@ -6,12 +6,16 @@ and 255 means NaN. An MXFP4 element is an E2M1 code; element 2i is the low nibbl
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
+Rule = Literal["even", "floor", "ceil", "search"]
+Activations = Literal["mxfp4", "mxfp8", "bf16"]
+RULES, ACTIVATIONS = get_args(Rule), get_args(Activations)
+
 BLOCK = 32
-RULES = ("even", "floor", "ceil", "search")
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = E2M1_VALUES[-1]
 
@@ -102,6 +106,11 @@ def dequantize(q: MXFP4Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         elements = by_byte.index_select(0, codes[chunk].flatten().int()).view(-1, BLOCK)
         values[chunk] = elements.mul_(scale_values(scales[chunk]))
     return _from_blocks(values.view(*q.scales.shape, BLOCK), q.shape[-1])
+
+
+def round_activations(x: Tensor, activations: str) -> Tensor:
+    """The fp32 values that a layer with these `activations` multiplies."""
+    return {"mxfp4": round_to_mxfp4, "mxfp8": round_to_mxfp8, "bf16": Tensor.float}[activations](x)
 
 
 def round_to_mxfp4(x: Tensor) -> Tensor:

@@ -1,12 +1,17 @@
 """One backend per device family, imported when a weight first lands on such a device."""
 
+import functools
 import importlib
+import importlib.util
 
 import torch
+from packaging.version import Version
 
 from mxfp4_linear.backends.base import Backend
 from mxfp4_linear.planning import devices
 from mxfp4_linear.planning.devices import Family
+
+OLDEST_TRITON = "3.6"
 
 
 def detect(device: torch.device) -> Family:
@@ -24,5 +29,18 @@ def detect(device: torch.device) -> Family:
 
 
 def backend_of(family: Family) -> Backend:
+    if family.name != "cpu":
+        _require_triton()
     backend: Backend = importlib.import_module(f"{__name__}.{family.module}").BACKEND
     return backend
+
+
+@functools.cache
+def _require_triton() -> None:
+    """pip cannot ask for it, since ROCm's build goes by another name."""
+    found = importlib.util.find_spec("triton") and importlib.import_module("triton").__version__
+    if not found or Version(found).release < Version(OLDEST_TRITON).release:
+        raise ValueError(
+            f"the GPU kernels need Triton {OLDEST_TRITON} or newer, and "
+            f"{found or 'none'} is installed: a GPU build of torch 2.10 or newer brings one"
+        )

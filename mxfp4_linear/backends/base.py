@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mxfp4_linear.planning import Plan, Problem
-from weight_tools.codec import MXFP4Tensor, dequantize
-from weight_tools.layouts import plain
+from weight_tools.codec import MXFP4Tensor
 
 # run(x, codes, scales, bias, transform, out) fills `out`. x [m, k] and out [m, n] are contiguous,
 # 16-byte aligned and under 2 GiB even as fp32; m is at least 1, and their device is the current
@@ -34,16 +33,8 @@ class Feed:
     pdl: bool = False
 
 
-class Layout(Protocol):
-    def shuffle(self, q: MXFP4Tensor, /) -> tuple[Tensor, Tensor]: ...
-
-    def unshuffle(self, codes: Tensor, scales: Tensor, n: int, k: int, /) -> MXFP4Tensor: ...
-
-
 class Backend(ABC):
-    """Layout, allocation and launch. A module in this package holds one as `BACKEND`."""
-
-    layout: Layout = plain
+    """Allocation and launch. A module in this package holds one as `BACKEND`."""
 
     def refusal(self, q: MXFP4Tensor) -> str | None:
         """Why these kernels would be inexact on `q`, which then takes the portable kernel."""
@@ -57,9 +48,9 @@ class Backend(ABC):
         """What is unavailable because it is broken, and not merely absent."""
         return frozenset()
 
+    @abstractmethod
     def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
         """The fp32 [n, k] weight."""
-        return dequantize(self.layout.unshuffle(codes, scales, n, k))
 
     def feed(self, problem: Problem, plan: Plan) -> Feed | None:
         """The GEMM of `plan`, for a fused producer. The activations' form must not depend on M."""

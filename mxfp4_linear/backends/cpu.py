@@ -11,6 +11,7 @@ from mxfp4_linear.kernels import cpu as native
 from mxfp4_linear.notices import warn_once
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.cpu import NATIVE
+from weight_tools.codec import dequantize
 from weight_tools.layouts import cpu as layout
 from weight_tools.layouts.plain import round_up
 
@@ -18,10 +19,11 @@ _SLOW_TILE_WEIGHTS = 1 << 20
 
 
 class CpuBackend(Backend):
-    layout = layout
-
     def unavailable(self, device: torch.device, activations: str) -> frozenset[str]:
         return _unavailable(torch.backends.cpu.get_cpu_capability())
+
+    def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
+        return dequantize(layout.unshuffle(codes, scales, n, k))
 
     def runner(self, problem: Problem, plan: Plan) -> Runner:
         return _native_runner(problem) if plan.path == NATIVE else self._torch_runner(problem)

@@ -24,8 +24,6 @@ from weight_tools.layouts import hopper as hopper_layout
 
 
 class HopperBackend(Backend):
-    layout = hopper_layout
-
     def refusal(self, q: MXFP4Tensor) -> str | None:
         if hopper_layout.decodes_exactly(q):
             return None

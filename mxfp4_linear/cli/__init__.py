@@ -5,6 +5,7 @@ that `--help` never waits for torch.
 """
 
 import importlib
+import re
 import sys
 
 import typer
@@ -12,6 +13,7 @@ import typer
 from mxfp4_linear.cli import console
 
 COMMANDS = ("generate", "convert", "check", "eval", "selftest", "bench", "tune")
+_OUT_OF_MEMORY = re.compile("out of memory|allocate memory|bad_alloc")
 
 app = typer.Typer(
     help="Run, convert and measure language models in MXFP4.",
@@ -32,4 +34,11 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="mxfp4")
     except (ValueError, OSError) as error:
         console.say(f"error: {error}")
+        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator raises a plain RuntimeError.
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        console.say(f"error: out of memory: free some, or use a larger device ({cause})")
         sys.exit(1)

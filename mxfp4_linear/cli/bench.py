@@ -1,11 +1,10 @@
 import dataclasses
-import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from mxfp4_linear.cli import console, options
+from mxfp4_linear.cli import console, options, outputs
 
 if TYPE_CHECKING:
     from mxfp4_linear.tools.bench import Row
@@ -49,9 +48,7 @@ def command(
     elif tokens or tp > 1:
         raise ValueError("--tokens and --tp apply to a MODEL: name one, or use --shape M,N,K")
     if plot:
-        console.require_folder_of(plot)
-        if not importlib.util.find_spec("matplotlib"):
-            raise ValueError("--plot needs matplotlib: pip install matplotlib")
+        outputs.require_drawable(plot)
     use_table(table, shipped_tables)
     chosen, rows = chosen or [*shapes.REFERENCE_SHAPES], []
     try:
@@ -76,7 +73,9 @@ def command(
         summary = f"; {mean:.2f} times the best peer (geometric mean)" if mean else ""
         console.show(f"Microseconds a call on {name}{summary}")
     if plot:
-        importlib.import_module("mxfp4_linear.tools.plot").plot(rows, plot, name)
+        from mxfp4_linear.tools.plots.speed import plot_speed
+
+        plot_speed(rows, plot, name)
 
 
 def _tabulate(rows: list["Row"]) -> None:

@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from mxfp4_linear.notices import logger
@@ -52,12 +51,6 @@ def show_unquantized(reasons: Mapping[str, str]) -> None:
     show()
     show_table(("unquantized", "layers", "reason"), rows)
     show()
-
-
-def require_folder_of(file: Path) -> None:
-    """Fail before a long run, not after it."""
-    if not os.access(file.parent, os.W_OK):
-        raise ValueError(f"cannot write {file}: {file.parent} is missing or read-only")
 
 
 def figure(value: float | None) -> str:

@@ -1,11 +1,10 @@
 import dataclasses
-import importlib.util
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from mxfp4_linear.cli import console, options
+from mxfp4_linear.cli import console, options, outputs
 
 
 def command(
@@ -29,10 +28,13 @@ def command(
     Example:
       mxfp4 eval smol-mxfp4 --reference HuggingFaceTB/SmolLM2-135M-Instruct --text prose.txt
     """
-    if plot and not importlib.util.find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib: pip install 'mxfp4-linear[plot]'")
-    from mxfp4_linear.tools.eval import evaluate, plot_errors
+    from mxfp4_linear.tools.eval import evaluate
+    from weight_tools.checkpoint.reader import Checkpoint
 
+    if plot:
+        outputs.require_drawable(plot)
+        if reference is None and Checkpoint.open(model, weights=False).scheme.has_mxfp4:
+            raise ValueError("--plot compares the model with its source: add --reference")
     with console.progress() as progress:
         result = evaluate(
             model, text, reference=reference, activations=activations, rule=rule,
@@ -58,4 +60,6 @@ def command(
     if result.kl is None:
         console.say("note: the model is already MXFP4; name its source with --reference to compare")
     if plot:
+        from mxfp4_linear.tools.plots.errors import plot_errors
+
         plot_errors(result, plot)

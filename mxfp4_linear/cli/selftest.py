@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from mxfp4_linear.cli import console, options
+from mxfp4_linear.cli import console, options, outputs
 
 
 def command(
@@ -27,14 +27,14 @@ def command(
     from mxfp4_linear import backends
     from mxfp4_linear.integrations.devices import usable_device
     from mxfp4_linear.planning.devices import resolve_activations
-    from mxfp4_linear.planning.problem import ACTIVATIONS
     from mxfp4_linear.tools.selftest import selftest
+    from weight_tools.codec import ACTIVATIONS
 
     where = usable_device(device)
     chosen = [
         resolve_activations(each, backends.detect(where)) for each in activations or ACTIVATIONS
     ]
-    console.require_folder_of(report)
+    outputs.require_writable(report)
     with console.progress() as progress:
         outcome = selftest(where, tuple(chosen), progress)
     data = dataclasses.asdict(outcome)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from mxfp4_linear.cli import console, options
+from mxfp4_linear.cli import console, options, outputs
 
 if TYPE_CHECKING:
     from mxfp4_linear.tools.tune import Tuned
@@ -44,7 +44,7 @@ def command(
     if model:
         counts = [top for top in planning.BUCKETS if top <= planning.bucket(max_tokens)]
         chosen += shapes.model_shapes(model, backends.detect(where).name, tp, counts)
-    console.require_folder_of(output)
+    outputs.require_writable(output)
     with console.progress() as progress:
         results = tune(chosen, output, where, activations, candidates, jobs, progress)
 

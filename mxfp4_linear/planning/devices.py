@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from mxfp4_linear.planning.problem import ACTIVATIONS
+from weight_tools.codec import ACTIVATIONS
+from weight_tools.layouts import Layout, aiter, cpu, hopper, plain
 
 
 @dataclass(frozen=True)
@@ -10,18 +11,19 @@ class Family:
     name: str  # also the name of its table in configs/
     products: tuple[str, ...]
     module: str  # of its planner in planning/, and of its backend in backends/
+    layout: Layout
     default_activations: str = "bf16"
     has_one_gemm: bool = False  # every `activations` is multiplied as bf16, so plans carry over
 
 
 PORTABLE = Family(
-    "portable", ("a100", "l4", "l40s", "b200", "mi250x"), "portable", has_one_gemm=True
+    "portable", ("a100", "l4", "l40s", "b200", "mi250x"), "portable", plain, has_one_gemm=True
 )
 FAMILIES = (
-    Family("gfx950", ("mi355x", "mi350x"), "gfx950", default_activations="mxfp4"),
-    Family("gfx942", ("mi300x", "mi325x"), "gfx942"),
-    Family("sm90", ("h100", "h200"), "hopper", has_one_gemm=True),
-    Family("cpu", (), "cpu"),
+    Family("gfx950", ("mi355x", "mi350x"), "gfx950", aiter, default_activations="mxfp4"),
+    Family("gfx942", ("mi300x", "mi325x"), "gfx942", aiter),
+    Family("sm90", ("h100", "h200"), "hopper", hopper, has_one_gemm=True),
+    Family("cpu", (), "cpu", cpu),
     PORTABLE,
 )
 BY_NAME = {name: family for family in FAMILIES for name in (family.name, *family.products)}

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-ACTIVATIONS = ("mxfp4", "mxfp8", "bf16")
 DTYPES = ("bfloat16", "float16", "float32")
 
 # Within these limits a packed weight stays under 2 GiB, so kernels can use 32-bit offsets.

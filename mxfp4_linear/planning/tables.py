@@ -5,12 +5,12 @@ import os
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
 
 from mxfp4_linear.planning.devices import Family, family_named
 from mxfp4_linear.planning.problem import Evidence, Plan
+from weight_tools.codec import Activations
 
 TABLE_VARIABLE = "MXFP4_LINEAR_TABLE"
 FORMAT_VERSION = 1
@@ -27,7 +27,7 @@ class Entry(BaseModel):
     n: PositiveInt
     k: PositiveInt
     m: tuple[PositiveInt, PositiveInt]  # first and last
-    activations: tuple[Literal["mxfp4", "mxfp8", "bf16"], ...]
+    activations: tuple[Activations, ...]
     plan: Plan
     evidence: Evidence
     microseconds: float | None = None  # at the last M

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mxfp4_linear import backends, planning
-from mxfp4_linear.integrations.transformers.skeleton import Skeleton, UnknownArchitecture
+from mxfp4_linear import planning
+from mxfp4_linear.integrations.transformers.architecture import UnknownArchitecture
+from mxfp4_linear.integrations.transformers.skeleton import Skeleton
 from mxfp4_linear.planning.devices import Family, architecture_of, family_named, resolve_activations
 from mxfp4_linear.tools import sharding
 from weight_tools.checkpoint import names
@@ -86,9 +87,8 @@ def check(
     _compare_with_config(checkpoint, result)
     result.weight_bytes_per_gpu = sum(layer.bytes for layer in result.layers)
     for name, tensor in checkpoint.remainder(selection.chosen).items():
-        is_divided = (
-            len(tensor.shape) > 1
-            and names.reason_to_keep(name.removesuffix(".weight")) != names.ROUTER
+        is_divided = len(tensor.shape) > 1 and not sharding.is_replicated(
+            name.removesuffix(".weight")
         )
         result.weight_bytes_per_gpu += tensor.nbytes // (tp if is_divided else 1)
     memory = _MEMORY_GIB.get(architecture_of(device), 0) << 30
@@ -155,7 +155,7 @@ def _layer(
 def _packed_bytes(family: Family, n: int, k: int) -> int:
     scales = torch.empty(n, block_count(k), dtype=torch.uint8, device="meta")
     q = MXFP4Tensor(scales.repeat(1, BLOCK // 2), scales, torch.Size((n, k)))
-    return sum(part.nbytes for part in backends.backend_of(family).layout.shuffle(q))
+    return sum(part.nbytes for part in family.layout.shuffle(q))
 
 
 def _sharding_problems(checkpoint: Checkpoint, tp: int, heads: sharding.Heads | None) -> list[str]:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -90,20 +89,6 @@ def evaluate(
             {m.activations for m in quantized.modules() if isinstance(m, MXFP4Linear)}
         ),
     )
-
-
-def plot_errors(evaluation: Evaluation, path: Path) -> None:
-    """Draw `error_by_layer` into an image file. It needs the `plot` extra."""
-    from matplotlib.figure import Figure
-
-    if not evaluation.error_by_layer:
-        raise ValueError("the plot needs the source model to compare with: add --reference")
-    figure = Figure(figsize=(7, 3.5), layout="constrained")
-    axes = figure.subplots()
-    axes.bar(range(len(evaluation.error_by_layer)), evaluation.error_by_layer)
-    axes.set(xlabel="decoder layer", ylabel="relative error of its output")
-    axes.set_title(f"KL {evaluation.kl:.3f} with {', '.join(evaluation.activations)} activations")
-    figure.savefig(path, dpi=150)
 
 
 @torch.no_grad()

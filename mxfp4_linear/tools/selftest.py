@@ -11,10 +11,9 @@ import torch
 
 from mxfp4_linear import backends, planning
 from mxfp4_linear.integrations.devices import device_name
-from mxfp4_linear.planning.problem import ACTIVATIONS
 from mxfp4_linear.tools.timing import Replay
 from mxfp4_linear.tools.workload import Mismatch, Tokens, Workload
-from weight_tools.codec import dequantize
+from weight_tools.codec import ACTIVATIONS, dequantize
 from weight_tools.progress import Progress, silent
 
 _PACKAGES = ("mxfp4-linear", "torch", "triton", "triton-rocm", "vllm", "amd-aiter")

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from weight_tools.checkpoint import names
 from weight_tools.checkpoint.matrices import Matrix
 from weight_tools.checkpoint.reader import Checkpoint
 
@@ -37,10 +38,14 @@ class Heads:
         return None
 
 
+def is_replicated(layer: str) -> bool:
+    return _REPLICATED.search(layer) is not None or names.reason_to_keep(layer) == names.ROUTER
+
+
 def shard_shape(matrix: Matrix, tp: int, heads: Heads | None) -> tuple[int, int]:
     """N and K on each rank, rounded up where `objection` has one."""
     n, k = matrix.n, matrix.k
-    if _REPLICATED.search(matrix.name):
+    if is_replicated(matrix.name):
         return n, k
     if _SPLIT_BY_INPUT.search(matrix.name):
         return n, -(-k // tp)
@@ -55,7 +60,7 @@ def shard_shape(matrix: Matrix, tp: int, heads: Heads | None) -> tuple[int, int]
 def objection(matrix: Matrix, tp: int, heads: Heads | None) -> str | None:
     """Why `matrix` cannot be divided among `tp` ranks. Attention's heads are judged apart."""
     name = matrix.name
-    if _REPLICATED.search(name) or (heads and (_KEY_OR_VALUE.search(name) or _QKV.search(name))):
+    if is_replicated(name) or (heads and (_KEY_OR_VALUE.search(name) or _QKV.search(name))):
         return None
     if not _SPLIT_BY_INPUT.search(name):
         return f"N={matrix.n} does not divide among {tp} ranks" if matrix.n % tp else None

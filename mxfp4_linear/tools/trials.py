@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from mxfp4_linear import backends
-from mxfp4_linear.backends.launch import compile_only
 from mxfp4_linear.linear import MXFP4Linear
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.tools import timing
@@ -103,21 +102,25 @@ def _start(device: torch.device) -> None:
 
 
 def _compile(device: torch.device, problem: Problem, plan: Plan) -> None:
+    from mxfp4_linear.backends.launch import compile_only  # only workers need Triton
+
     _start(device)
-    backend = backends.backend_of(backends.detect(device))
+    family = backends.detect(device)
     # Nothing runs, so any tensors of the right types will do.
-    codes, scales = (t.to(device) for t in backend.layout.shuffle(quantize(torch.zeros(1, 1))))
+    codes, scales = (t.to(device) for t in family.layout.shuffle(quantize(torch.zeros(1, 1))))
     x, y = (
         torch.empty(problem.m, width, dtype=torch.bfloat16, device=device)
         for width in (problem.k, problem.n)
     )
     with compile_only():
-        backend.runner(problem, plan)(x, codes, scales, None, None, y)
+        backends.backend_of(family).runner(problem, plan)(x, codes, scales, None, None, y)
 
 
 @torch.inference_mode()
 def _time(device: torch.device, problem: Problem, plan: Plan, replays: int) -> Outcome:
     from triton import TritonError
+
+    from mxfp4_linear.backends.launch import compile_only
 
     _start(device)
     tokens, copies = _prepared(device, problem)

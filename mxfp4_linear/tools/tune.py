@@ -12,10 +12,11 @@ from filelock import FileLock
 from mxfp4_linear import backends, planning
 from mxfp4_linear.planning import Plan, Problem, devices, tables
 from mxfp4_linear.planning.devices import Family
-from mxfp4_linear.planning.problem import ACTIVATIONS
 from mxfp4_linear.planning.tables import Entry, Table
 from mxfp4_linear.tools.shapes import Shape
 from mxfp4_linear.tools.trials import Outcome, Trials
+from weight_tools.codec import ACTIVATIONS
+from weight_tools.durable import write_whole
 from weight_tools.progress import Progress, silent
 
 _FINALISTS = 3
@@ -134,7 +135,5 @@ def _update(path: Path, family: Family, entry: Entry | None) -> Table:
             same = entry.n, entry.k, entry.m, entry.activations
             others = [e for e in table.entries if (e.n, e.k, e.m, e.activations) != same]
             table = table.model_copy(update={"entries": [*others, entry]})
-            draft = path.with_name(f".{path.name}.draft")
-            draft.write_text(table.to_json(), encoding="utf-8")
-            draft.replace(path)
+            write_whole(path, table.to_json().encode(), path.with_name(f".{path.name}.draft"))
     return table

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mxfp4_linear import backends, ops, planning, reference
 from mxfp4_linear.linear import MXFP4Linear
-from mxfp4_linear.planning import Plan, Problem, devices
+from mxfp4_linear.planning import Plan, Problem
 from weight_tools.codec import BLOCK, MXFP4Tensor, block_count, dequantize
 
 # Weights whose fp64 copy the reference holds at a time.
@@ -50,7 +50,7 @@ class Workload:
             transform=matrices,
             batch_invariant=batch_invariant,
         )
-        self.family = devices.family_named(self.layer.spec.family)
+        self.family = self.layer.spec.target
         self.device = self.layer.codes.device
 
     def tokens(self, m: int) -> "Tokens":
@@ -75,9 +75,8 @@ class Tokens:
 
     @property
     def problem(self) -> Problem:
-        layer = self.workload.layer
-        operands = map(ops.signature, (layer.bias, layer.transform))
-        return ops.describe(layer.spec, len(self.x), self.x.dtype, self.x.device, *operands)
+        layer, x = self.workload.layer, self.x
+        return ops.describe(layer.spec, len(x), x.dtype, x.device, layer.bias, layer.transform)
 
     def forced(self, plan: Plan) -> "ForcedPlan":
         return ForcedPlan(self, plan)

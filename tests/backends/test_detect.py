@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mxfp4_linear import backends
+from mxfp4_linear.planning.devices import family_named
 
 
 @pytest.mark.parametrize(
@@ -26,3 +27,12 @@ def test_what_torch_calls_cuda(monkeypatch, hip, name, major, minor, family):
 def test_other_devices_are_named():
     with pytest.raises(ValueError, match="unsupported device 'mps'"):
         backends.detect(torch.device("mps"))
+
+
+def test_a_triton_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.5.1+rocm7.1")
+    backends._require_triton.cache_clear()
+    with pytest.raises(ValueError, match=r"need Triton 3\.6 or newer, and 3\.5\.1\+rocm7\.1 is"):
+        backends.backend_of(family_named("mi355x"))
+    monkeypatch.setattr("triton.__version__", "3.6.0rc1+git12ab")
+    assert backends.backend_of(family_named("mi355x"))

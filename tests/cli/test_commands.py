@@ -67,6 +67,8 @@ def test_convert_check_and_eval(run, source, tmp_path):
     code, out, _ = run(*common, "--json", "--plot", tmp_path / "errors.png")
     assert code == 0 and (kl := json.loads(out)["kl"]) > 0
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+    code, out, err = run("eval", dest, "--text", text, "--plot", tmp_path / "errors.png")
+    assert (code, out) == (1, "") and "add --reference" in err
     assert re.search(rf"KL divergence \(nats\) +{kl:.3f}", run(*common)[1])
 
 
@@ -82,12 +84,33 @@ def test_convert_check_and_eval(run, source, tmp_path):
         ("convert {0}/config.json {0}.out", "is a file"),
         ("check {0} --device voodoo", "unknown device 'voodoo'"),
         ("eval {0} --text {0}/tokenizer_config.json --window-size 999", "context"),
+        ("eval {0} --text absent.txt --plot {0}/absent/errors.png", "missing or read-only"),
+        ("eval {0} --text absent.txt --plot errors.docx", "end its name in .png"),
+        ("bench --device cpu --plot speed", "end its name in .png"),
     ],
 )
 def test_a_mistake_gets_one_line(run, source, arguments, message):
     code, out, err = run(*arguments.format(source).split())
     assert (code, out) == (1, "")
     assert err.startswith("error: ") and message in err and err.count("\n") == 1
+
+
+def run_with_little_memory(*arguments):
+    """With 1 GiB of address space beyond what the imports take."""
+    program = """
+import resource, sys, mxfp4_linear.cli, mxfp4_linear.tools.check, mxfp4_linear.tools.generate
+limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 2**30
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+mxfp4_linear.cli.main(sys.argv[1:])
+"""
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_running_out_of_memory_gets_one_line():
+    done = run_with_little_memory("bench", "--device=cpu", "--shape=1,60000,60000")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("error: out of memory")
 
 
 def test_names_reach_the_terminal_as_text(run, source, tmp_path):

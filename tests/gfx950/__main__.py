@@ -10,10 +10,11 @@ from mxfp4_linear import plan
 from mxfp4_linear.notices import logger
 from mxfp4_linear.planning import devices
 from mxfp4_linear.planning.amd.chips import ASM
-from mxfp4_linear.planning.problem import ACTIVATIONS, DTYPES
+from mxfp4_linear.planning.problem import DTYPES
 from tests.gfx950.cases import Case
 from tests.gfx950.emulation import emulated
 from tests.gfx950.gpu import LDS_BYTES
+from weight_tools.codec import ACTIVATIONS
 from weight_tools.transforms import hadamard
 
 SAMPLE_ABOVE = 2**32  # products: about half a minute's work

@@ -69,7 +69,7 @@ class Case:
         )
 
     def problem(self, layer, m=None):
-        operands = map(ops.signature, (layer.bias, layer.transform))
+        operands = layer.bias, layer.transform
         return ops.describe(layer.spec, m or self.m, self.x.dtype, layer.codes.device, *operands)
 
     def plan(self, layer, m=None):

@@ -67,7 +67,7 @@ def test_the_source_matches_the_oracle_at_full_size(arch, sizes, options, plan):
     # NVIDIA's matrix cores truncate at every step, where the interpreter rounds.
     case = replace(case, summing_error=(4 + case.k**0.5) * 2**-24)
     backend, problem, plan = prepare(arch, case, plan)
-    codes, scales = backend.layout.shuffle(case.weight.to("cuda"))
+    codes, scales = family_named(arch).layout.shuffle(case.weight.to("cuda"))
     x, bias, transform = (
         None if tensor is None else tensor.cuda()
         for tensor in (case.x, case.bias_values, case.transform)
@@ -82,6 +82,6 @@ def test_the_source_matches_the_oracle_at_full_size(arch, sizes, options, plan):
 
 def test_dequantize_reads_the_layout_at_full_size():
     weight = Case(1, 7391, 3696).weight.to("cuda")
-    backend = backends.backend_of(family_named("gfx950"))
-    values = backend.dequantize(*backend.layout.shuffle(weight), *weight.shape)
+    family = family_named("gfx950")
+    values = backends.backend_of(family).dequantize(*family.layout.shuffle(weight), *weight.shape)
     assert torch.equal(values, dequantize(weight))

@@ -113,7 +113,7 @@ def test_inside_decode(gpu, activations, in_hardware):
     x, backend = every_value(), backends.backend_of(family_named("gfx950"))
     x = x[(x.abs() < 2.0**127).all(dim=1)]  # E4M3 rounds the very largest up to infinity
     plan = replace(plans.decode(fused=True), block_n=256, warps=8)
-    codes, scales = backend.layout.shuffle(codec.quantize(torch.eye(K)))
+    codes, scales = family_named("gfx950").layout.shuffle(codec.quantize(torch.eye(K)))
     y = torch.empty_like(x)
     backend.runner(problem_for(x, activations, in_hardware), plan)(x, codes, scales, None, None, y)
     expected = oracle.round_activations(x.double().numpy(), activations)

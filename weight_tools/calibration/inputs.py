@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from weight_tools.codec import BLOCK, round_to_mxfp4, round_to_mxfp8
+from weight_tools.codec import BLOCK, round_activations
 from weight_tools.transforms import apply_blocks, hadamard
 
 DAMPING = 0.01
@@ -31,11 +31,10 @@ def wush(weight: Tensor, x: Tensor) -> Tensor:
 
 def prepare(x: Tensor, transform: Tensor | None, activations: str) -> Tensor:
     """What a layer multiplies its weight by, for inputs `x` [tokens, K]."""
-    rounding = {"mxfp4": round_to_mxfp4, "mxfp8": round_to_mxfp8}.get(activations)
     prepared = torch.empty_like(x)
     for source, target in zip(pieces(x), pieces(prepared), strict=True):
         piece = source if transform is None else apply_blocks(source, transform)
-        target.copy_(rounding(piece) if rounding else piece)
+        target.copy_(round_activations(piece, activations))
     return prepared
 
 

@@ -9,25 +9,21 @@ from safetensors.torch import save
 from weight_tools.calibration.fitting import Fitted
 from weight_tools.checkpoint.matrices import Matrix
 from weight_tools.checkpoint.scheme import InputTransform, LayerScheme
-from weight_tools.checkpoint.shards import sync
 from weight_tools.checkpoint.tensors import read_header
 from weight_tools.codec import BLOCK
+from weight_tools.durable import write_whole
 
 
 def store(path: Path, fitted: Mapping[str, Fitted]) -> None:
     tensors = {}
     for name, result in fitted.items():
-        tensors[f"{name}.codes"], tensors[f"{name}.scales"] = (
-            result.weight.codes,
-            result.weight.scales,
-        )
+        tensors[f"{name}.codes"] = result.weight.codes
+        tensors[f"{name}.scales"] = result.weight.scales
         tensors[f"{name}.error"] = torch.tensor(result.error, dtype=torch.float64)
         if result.transform is not None:
             tensors[f"{name}.transform"] = result.transform
-    partial = path.with_suffix(".part")
-    partial.write_bytes(save({key: t.cpu().contiguous().clone() for key, t in tensors.items()}))
-    sync(partial)
-    partial.replace(path)
+    content = save({key: t.cpu().contiguous().clone() for key, t in tensors.items()})
+    write_whole(path, content, path.with_suffix(".part"))
 
 
 def recall(path: Path, activations: Mapping[str, str]) -> dict[str, tuple[Matrix, float]]:

@@ -16,7 +16,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from weight_tools.checkpoint.files import CONFIG, INDEX, read_json
-from weight_tools.checkpoint.shards import Shard, sync
+from weight_tools.checkpoint.shards import Shard
+from weight_tools.durable import sync, write_whole
 from weight_tools.progress import Progress
 
 WORK_FOLDER = "mxfp4-unfinished"
@@ -97,10 +98,7 @@ class Destination:
         self.write_json(self.folder / CONFIG, config)
 
     def write_json(self, path: Path, content: Mapping[str, Any]) -> None:
-        partial = self._partial(path.name)
-        partial.write_text(json.dumps(content, indent=2) + "\n")
-        sync(partial)
-        partial.replace(path)
+        write_whole(path, json.dumps(content, indent=2).encode() + b"\n", self._partial(path.name))
 
     def _partial(self, name: str) -> Path:
         return self.work / f"{name}.part"

@@ -17,7 +17,8 @@ _FUSED_BY_PART = {part: fused for fused, parts in FUSED.items() for part in part
 
 TOWER = re.compile(
     r"(?:^|\.)(vision\w*|visual|vit|image_\w+|audio\w*|speech_encoder|embed_vision|embed_audio"
-    r"|multi_?modal\w*|mm_projector|connector|merger)\."
+    r"|multi_?modal\w*|\w*projector|modality_projection|connector|merger|aligner|qformer|resampler"
+    r"|sam_model)(?:\.|$)"
 )
 EXPERT = re.compile(r"(?P<experts>.*\bexperts)\.(?P<index>\d+)\.(?P<part>\w+)$")
 
@@ -27,6 +28,12 @@ _KEPT = {
     HEAD: re.compile(r"(^|\.)(lm_head|embed_out|shared_head|score|classifier)(\.|$)|^output$"),
     EMBEDDING: re.compile(r"(^|\.)(\w*embed\w*|wte|wpe|shared|\w*attention_bias)(\.\d+)?$"),
     ROUTER: re.compile(r"(^|\.)(gate|shared_expert_gate|gate\.wg)$|(^|\.)router(\.|$)"),
+    # Whatever a checkpoint says, vLLM builds an indexer's keys and the next two unquantized.
+    "sparse-attention indexer": re.compile(r"(^|\.)indexer\."),
+    "input of a speculative layer": re.compile(
+        r"(^|\.)(eh_proj|mtp_linear_proj|mtp\w*\.\d+\.input_proj)(\.\d+)?$"
+    ),
+    "residual mixing weights": re.compile(r"(^|[._])res_proj$"),
 }
 _LINEAR = re.compile(
     r"(^|\.)(\w*proj\w*|\w*linear\w*|dense\w*|\w*fc\w*|lin\d|w\d+|w[qkvoi](_\w+)?|wkv\w*|Wqkv"

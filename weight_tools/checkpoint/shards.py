@@ -5,7 +5,6 @@ written as soon as it exists and an interrupted file can be completed later.
 """
 
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,12 +78,6 @@ def plan_shards(jobs: Sequence[Job], max_bytes: int = MAX_SHARD_BYTES) -> list[S
         Shard(f"model-{number:05}-of-{len(groups):05}.safetensors", group)
         for number, group in enumerate(groups, 1)
     ]
-
-
-def sync(path: Path) -> None:
-    """Wait until the file is on the disk, so that what is recorded next survives a power cut."""
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
 
 
 def _fill(jobs: Sequence[Job], max_bytes: int) -> Iterator[list[Job]]:

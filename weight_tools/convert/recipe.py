@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from weight_tools.checkpoint.writer import FORMATS
-from weight_tools.codec import RULES
+from weight_tools.codec import ACTIVATIONS, RULES
 
 _CHOICES = {
-    "activations": ("auto", "mxfp4", "mxfp8", "bf16"),
+    "activations": ("auto", *ACTIVATIONS),
     "rule": RULES,
     "transform": ("none", "hadamard", "wush"),
     "format": FORMATS,

@@ -11,12 +11,9 @@ from mxfp4_linear.backends.base import Backend, Feed, Runner
 from mxfp4_linear.kernels.amd.layout import read_tile
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.amd.chips import ASM, Chip
-from weight_tools.layouts import aiter
 
 
 class AmdBackend(Backend):
-    layout = aiter
-
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
         self.failures: dict[tuple[torch.device, str], frozenset[str]] = {}

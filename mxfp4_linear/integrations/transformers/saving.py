@@ -79,7 +79,7 @@ def _contents(model: Any) -> tuple[dict[str, OutputLayer], dict[str, LazyTensor]
             rest[f"{name}.weight"] = _dequantized(module, model.dtype)
         else:
             layers[name] = _output_layer(module)
-    others = _revert(model, dict(_own_tensors(found, ours)))
+    others = revert_weight_conversion(model, dict(_own_tensors(found, ours)))
     rest |= {name: LazyTensor.of(tensor) for name, tensor in others.items()}
     matrices = [key for key, t in rest.items() if key.endswith(".weight") and len(t.shape) == 2]
     return layers, rest, [key.removesuffix(".weight") for key in matrices]
@@ -98,13 +98,9 @@ def _own_tensors(found: dict[str, nn.Module], skip: set[str]) -> Iterable[tuple[
         seen.update(map(id, state.values()))
 
 
-def _revert(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """`state` under the names of the architecture's original checkpoints, which vLLM expects."""
-    return revert_weight_conversion(model, state)
-
-
 def _stored_name(model: Any, key: str) -> str:
-    return next(iter(_revert(model, {key: torch.empty(2, 2, 2, device="meta")})))
+    """`key` as the architecture's original checkpoints have it, which is what vLLM expects."""
+    return next(iter(revert_weight_conversion(model, {key: torch.empty(2, 2, 2, device="meta")})))
 
 
 def _expert_names(model: Any, path: str) -> tuple[str, dict[str, str]]:

@@ -6,7 +6,6 @@ handed zeros that take no memory in place of the layers that the caller fills in
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import transformers
@@ -15,16 +14,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from mxfp4_linear.integrations.transformers import experts, modules
+from mxfp4_linear.integrations.transformers.architecture import empty_model
 from weight_tools.checkpoint import names
 from weight_tools.checkpoint.matrices import Matrix
-from weight_tools.checkpoint.reader import MAX_EXPERTS, Checkpoint
-from weight_tools.checkpoint.writer import without_quantization
+from weight_tools.checkpoint.reader import Checkpoint
 
 _REARRANGED = "transformers rearranges it while loading"
-
-
-class UnknownArchitecture(ValueError):
-    """transformers has no code for the model."""
 
 
 class Skeleton:
@@ -35,10 +30,7 @@ class Skeleton:
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         self.checkpoint, self.dtype = checkpoint, dtype
-        _require_plausible_counts(checkpoint)
-        self._config, self._class = _architecture(checkpoint)
-        with _blaming_the_config(), torch.device("meta"):
-            self._meta = self._class._from_config(self._config, dtype=dtype)
+        self._config, self._meta = empty_model(checkpoint, dtype)
         self._conversions = get_model_conversion_mapping(self._meta)
         self._modules = dict(self._meta.named_modules())
         self._stacks = {p: m for p, m in self._modules.items() if experts.is_stacked(m)}
@@ -104,14 +96,14 @@ class Skeleton:
     def _from_state(self, state: dict[str, Tensor]) -> nn.Module:
         folder = self.checkpoint.files.folder
         with _without_progress_bars():
-            model, outcome = self._class.from_pretrained(
+            model, outcome = type(self._meta).from_pretrained(
                 None, config=self._config, state_dict=state, dtype=self.dtype,
                 output_loading_info=True, ignore_mismatched_sizes=True,
             )  # fmt: skip
         if missing := sorted(outcome["missing_keys"]):
             raise ValueError(
                 f"the checkpoint lacks {missing[0]} ({len(missing)} tensors in all), which "
-                f"{self._class.__name__} needs: download it again"
+                f"{type(model).__name__} needs: download it again"
             )
         for name, stored, expected in sorted(outcome["mismatched_keys"]):
             raise _misfit(name, stored, expected)
@@ -158,46 +150,6 @@ class Skeleton:
         spellings = name, f"{parent}.{experts.NUMBERED_PARTS.get(leaf, leaf)}"
         tries = (p for s in spellings for p in (s, prefix + s, s.removeprefix(prefix)))
         return next((path for path in tries if path in self._modules), None)
-
-
-def _architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
-    """The config object and the model class. A checkpoint's own code is never run."""
-    settings = without_quantization(checkpoint.files.config)
-    model_type = str(settings.get("model_type"))
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise UnknownArchitecture(
-            f"transformers {transformers.__version__} does not know the model type {model_type!r}, "
-            "and a checkpoint's own code is not run: upgrade transformers, or serve it with vLLM"
-        )
-    with _blaming_the_config():
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
-        classes = [getattr(transformers, name, None) for name in config.architectures or ()]
-    for named in classes:
-        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-            return config, named
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UnknownArchitecture(
-            f"config.json names no architecture that transformers has for {model_type}"
-        )
-    return config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-
-
-def _require_plausible_counts(checkpoint: Checkpoint) -> None:
-    """Building a model takes time for each layer and expert, even without weights."""
-    limits = dict.fromkeys(("num_hidden_layers", "n_layer", "num_layers"), len(checkpoint.tensors))
-    limits |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), MAX_EXPERTS)
-    for key, limit in limits.items():
-        if isinstance(count := checkpoint.setting(key), int) and count > limit:
-            raise ValueError(f"config.json has {key}={count}, above its limit of {limit}")
-
-
-@contextmanager
-def _blaming_the_config() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a bad value surfaces as whatever its first use raises
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise ValueError(f"config.json does not describe a valid model ({cause})") from error
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from mxfp4_linear.integrations.vllm import NAME
+from weight_tools.codec import Activations, Rule
 
 # Where we tell vLLM's compile cache what the layers resolved to.
 COMPILE_KEY = f"{NAME}_compile_key"
@@ -15,8 +16,8 @@ COMPILE_KEY = f"{NAME}_compile_key"
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    activations: Literal["auto", "mxfp4", "mxfp8", "bf16"] = "auto"
-    rule: Literal["even", "floor", "ceil", "search"] = "even"
+    activations: Literal["auto", Activations] = "auto"
+    rule: Rule = "even"
     transform: Literal["none", "hadamard"] = "none"
     ignore: tuple[str, ...] = ()
     table: str | None = None

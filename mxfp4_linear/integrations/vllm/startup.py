@@ -96,10 +96,9 @@ def _signature(layer: Any) -> str:
 
 
 def _path(layer: Any, tokens: int) -> str:
-    spec = layer.quant_method.spec
-    extras = map(ops.signature, (layer.bias, layer.transform))
+    spec, extras = layer.quant_method.spec, (layer.bias, layer.transform)
     problem = ops.describe(spec, tokens, layer.params_dtype, layer.weight.device, *extras)
-    return planning.choose(problem, planning.family_named(spec.family)).path
+    return planning.choose(problem, spec.target).path
 
 
 def _tally(labels: Iterable[str]) -> str:

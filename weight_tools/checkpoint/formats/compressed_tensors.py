@@ -212,7 +212,7 @@ def _spell(names: Sequence[str]) -> list[str]:
     spelled = []
     for name in names:
         if tower := TOWER.search(name):
-            spelled.append(rf"re:(.*\.)?{tower[1]}\.")
+            spelled.append(rf"re:(.*\.)?{tower[1]}(\.|$)")
         elif "language_model." in name:
             inner = name.partition("language_model.")[2].removeprefix("model.")
             spelled += [name, rf"re:(.*\.)?language_model\.(model\.)?{re.escape(inner)}$"]

@@ -4,15 +4,15 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 
+from matplotlib.figure import Figure
+
 from mxfp4_linear.tools.bench import BF16, OURS, READ_FLOOR, Row
 
 _COLUMNS = 2
 
 
-def plot(rows: Sequence[Row], path: str | os.PathLike[str], device_name: str) -> None:
+def plot_speed(rows: Sequence[Row], path: str | os.PathLike[str], device_name: str) -> None:
     """One panel for each weight shape. Speed is relative to the unquantized product's."""
-    from matplotlib.figure import Figure
-
     by_weight: dict[tuple[int, int], list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.shape.m):
         by_weight[row.shape.n, row.shape.k].append(row)
