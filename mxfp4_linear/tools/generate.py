@@ -10,6 +10,7 @@ from torch import nn
 from transformers import TextStreamer
 
 from mxfp4_linear.integrations.transformers import load_model
+from mxfp4_linear.integrations.transformers.architecture import blaming
 from mxfp4_linear.integrations.transformers.text import context_length, load_tokenizer
 from mxfp4_linear.linear import MXFP4Linear
 from weight_tools.checkpoint.files import Location
@@ -92,9 +93,10 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
     if not tokenizer.chat_template:
         return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(
-        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
-    )
+    with blaming("the model's chat template fails"):
+        return tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
 
 
 def _weight_bytes(model: Any, layers: list[MXFP4Linear]) -> tuple[int, int]:

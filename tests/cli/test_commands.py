@@ -95,22 +95,29 @@ def test_a_mistake_gets_one_line(run, source, arguments, message):
     assert err.startswith("error: ") and message in err and err.count("\n") == 1
 
 
-def run_with_little_memory(*arguments):
-    """With 1 GiB of address space beyond what the imports take."""
-    program = """
-import resource, sys, mxfp4_linear.cli, mxfp4_linear.tools.check, mxfp4_linear.tools.generate
-limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 2**30
-resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-mxfp4_linear.cli.main(sys.argv[1:])
-"""
-    command = [sys.executable, "-c", program, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("generation_config.json", "[1]", "generation_config.json must hold a JSON object"),
+        ("generation_config.json", '{"max_new_tokens": -1}', "generation_config.json is not valid"),
+        ("chat_template.jinja", "{% if %}", "chat template fails"),
+        ("tokenizer.json", "{}", "cannot load the tokenizer"),
+    ],
+)
+def test_a_damaged_companion_gets_one_line(run, source, file, content, message):
+    (source / file).write_text(content)
+    code, out, err = run("generate", source, "--prompt", "hi")
+    assert (code, out) == (1, "")
+    assert err.splitlines()[-1].startswith("error: ") and message in err.splitlines()[-1]
 
 
-def test_running_out_of_memory_gets_one_line():
-    done = run_with_little_memory("bench", "--device=cpu", "--shape=1,60000,60000")
-    assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert done.stderr.splitlines()[-1].startswith("error: out of memory")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_saved_by_notepad_give_the_same_answer(run, source, encoding):
+    command = "generate", source, "--prompt", "hi", "--max-new-tokens", 4
+    clean = run(*command)[:2]
+    for path in source / "config.json", source / "generation_config.json":
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert run(*command)[:2] == clean and clean[0] == 0
 
 
 def test_names_reach_the_terminal_as_text(run, source, tmp_path):

@@ -19,7 +19,8 @@ SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 REPORT = "mxfp4_report.json"
 # The index of a model with a trillion parameters takes about 15 MiB.
-MAX_JSON_BYTES = 128 << 20
+MAX_JSON_BYTES, MAX_CONFIG_BYTES = 128 << 20, 16 << 20
+_MAX_DEPTH = 32
 
 _SMALL_FILES = (
     *("*.json", "*.txt", "*.jinja", "*.model", "*.model.v?", "*.tiktoken", "*.spm", "*.py"),
@@ -78,12 +79,16 @@ def open_files(model: Location, weights: bool = True) -> Files:
                 f"{INDEX} places {key} in {shard}, which lacks it: download both again"
             )
         tensors[key] = headers[shard][key]
-    return Files(folder, read_json(folder / CONFIG), tensors)
+    return Files(folder, read_json(folder / CONFIG, MAX_CONFIG_BYTES), tensors)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+def require_at_most(path: Path, max_bytes: int) -> None:
+    if path.stat().st_size > max_bytes:
+        raise ValueError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
+
+
+def read_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    require_at_most(path, max_bytes)
     refuse_lfs_pointer(path)
     try:
         content = json.loads(path.read_bytes())
@@ -91,6 +96,12 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object")
+    level: list[Any] = [content]
+    for _ in range(_MAX_DEPTH):
+        members = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [node for each in members for node in each if isinstance(node, dict | list)]
+    if level:
+        raise ValueError(f"{path} is nested deeper than the limit of {_MAX_DEPTH} levels")
     return content
 
 

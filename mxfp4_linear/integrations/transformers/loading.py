@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mxfp4_linear import backends
 from mxfp4_linear.integrations.devices import usable_device
-from mxfp4_linear.integrations.transformers import modules
+from mxfp4_linear.integrations.transformers import heap, modules
 from mxfp4_linear.integrations.transformers.saving import make_saveable
 from mxfp4_linear.integrations.transformers.skeleton import Skeleton
 from mxfp4_linear.linear import MXFP4Linear
@@ -65,7 +65,7 @@ def assemble(
         logger.warning(message, len(blocked), blocked[0], skeleton.obstacles[blocked[0]])
     model, empty = skeleton.build(chosen)
     stage = "Quantizing" if chosen and not checkpoint.scheme.has_mxfp4 else "Loading"
-    for done, name in enumerate(empty, 1):
+    for done, name in enumerate(heap.trimming(empty), 1):
         matrix, path = checkpoint.matrices[name], skeleton.paths[name]
         bias = getattr(model.get_submodule(path), "bias", None)
         if name in chosen:

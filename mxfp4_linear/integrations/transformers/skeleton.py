@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-from mxfp4_linear.integrations.transformers import experts, modules
-from mxfp4_linear.integrations.transformers.architecture import empty_model
+from mxfp4_linear.integrations.transformers import architecture, experts, modules
 from weight_tools.checkpoint import names
 from weight_tools.checkpoint.matrices import Matrix
 from weight_tools.checkpoint.reader import Checkpoint
@@ -30,7 +29,8 @@ class Skeleton:
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         self.checkpoint, self.dtype = checkpoint, dtype
-        self._config, self._meta = empty_model(checkpoint, dtype)
+        self._config = architecture.read_config(checkpoint)
+        self._meta = architecture.empty_model(self._config, dtype)
         self._conversions = get_model_conversion_mapping(self._meta)
         self._modules = dict(self._meta.named_modules())
         self._stacks = {p: m for p, m in self._modules.items() if experts.is_stacked(m)}
@@ -107,8 +107,8 @@ class Skeleton:
             )
         for name, stored, expected in sorted(outcome["mismatched_keys"]):
             raise _misfit(name, stored, expected)
-        if model.can_generate() and (folder / "generation_config.json").exists():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        if model.can_generate() and (path := folder / "generation_config.json").exists():
+            model.generation_config = architecture.read_generation_config(path)
         model.name_or_path = model.config.name_or_path = str(folder)
         return model
 

@@ -1,5 +1,6 @@
 """A text file as windows of a model's tokens."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -7,25 +8,29 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from weight_tools.checkpoint.files import Location
+from mxfp4_linear.integrations.transformers.architecture import blaming, read_config
+from weight_tools.checkpoint.files import MAX_JSON_BYTES, Location, require_at_most
 from weight_tools.checkpoint.reader import Checkpoint
 
 DEFAULT_WINDOW = 512
 # Only so much of a file is read for each token wanted, several times what prose needs.
 _CHARACTERS_PER_TOKEN = 16
+_PIECE = 1 << 21  # characters at a time, since a tokenizer takes hundreds of bytes for each
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.files.folder
-    names = [path.name for path in checkpoint.files.companions()]
-    if not any(word in name for name in names for word in ("token", "vocab", ".model", "tekken")):
+    words = "token", "vocab", ".model", "tekken", "merges"
+    files = [path for path in checkpoint.files.companions() if any(w in path.name for w in words)]
+    if not files:
         raise FileNotFoundError(
             f"{folder} has no tokenizer: copy the model's tokenizer files there"
         )
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises bare Exceptions
-        raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from error
+    for path in files:
+        require_at_most(path, MAX_JSON_BYTES)
+    config = read_config(checkpoint)
+    with blaming(f"cannot load the tokenizer in {folder}"):
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
 def context_length(checkpoint: Checkpoint) -> int | None:
@@ -43,18 +48,29 @@ def read_windows(file: Location, checkpoint: Checkpoint, count: int, size: int |
         raise ValueError(
             f"a window of {size} tokens is longer than the model's context of {context}"
         )
-    path = Path(file).expanduser()
-    try:
-        with path.open(encoding="utf-8-sig") as stream:
-            text = stream.read(min(count * size * _CHARACTERS_PER_TOKEN, 1 << 30))
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(f"{path} holds NUL bytes, as UTF-16 and binary files do: save it as UTF-8")
-    tokens = load_tokenizer(checkpoint)(text, add_special_tokens=False, verbose=False).input_ids
+    path, tokenizer = Path(file).expanduser(), load_tokenizer(checkpoint)
+    tokens: list[int] = []
+    for piece in _pieces(path, count * size * _CHARACTERS_PER_TOKEN):
+        tokens += tokenizer(piece, add_special_tokens=False, verbose=False).input_ids
+        if len(tokens) >= count * size:
+            break
     if len(tokens) < size:
         raise ValueError(
             f"{path} has {len(tokens)} tokens, which is shorter than one window of {size}: "
             "give a longer text or a smaller --window-size"
         )
     return torch.tensor(tokens[: min(count, len(tokens) // size) * size]).view(-1, size)
+
+
+def _pieces(path: Path, characters: int) -> Iterator[str]:
+    try:
+        with path.open(encoding="utf-8-sig") as stream:
+            while piece := stream.read(min(characters, _PIECE)):
+                if "\0" in piece:
+                    raise ValueError(
+                        f"{path} holds NUL bytes, as UTF-16 and binary files do: save it as UTF-8"
+                    )
+                characters -= len(piece)
+                yield piece
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None

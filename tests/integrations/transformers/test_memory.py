@@ -45,4 +45,4 @@ def test_neither_converting_nor_loading_holds_the_unquantized_model(tmp_path):
     ]
     converting, loading = map(int, subprocess.check_output(command).split())
     assert converting < 0.2 * size
-    assert loading < 0.5 * size  # MXFP4 itself is 0.27
+    assert loading < 0.39 * size  # MXFP4 itself is 0.27

@@ -55,6 +55,7 @@ DAMAGE = {
     "no weight_map": lambda f: (f / INDEX).write_text("{}"),
     "no config.json": lambda f: (f / "config.json").unlink(),
     "config.json is not valid JSON": lambda f: (f / "config.json").write_text("[" * 100_000),
+    "nested deeper": lambda f: rewrite(f, deep=json.loads("[" * 600 + "]" * 600)),
     "must hold a JSON object": lambda f: (f / "config.json").write_text("[]"),
 }
 
@@ -70,7 +71,7 @@ def test_a_damaged_source_is_named_and_nothing_is_written(sharded, tmp_path, mes
 def test_an_oversized_config_is_refused_unread(sharded):
     with (sharded / "config.json").open("r+b") as file:
         file.truncate(1 << 40)
-    with pytest.raises(ValueError, match="larger than the limit of 128 MiB"):
+    with pytest.raises(ValueError, match="larger than the limit of 16 MiB"):
         files.open_files(sharded)
 
 
