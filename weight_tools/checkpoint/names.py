@@ -2,7 +2,10 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
 
 # Layers that read one input, by the name under which vLLM fuses them.
 FUSED = {
@@ -65,19 +68,30 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
         raise ValueError(f"{pattern!r} is not a valid regular expression: {error}") from None
 
 
-class NameSet:
-    """Layer names as configs list them: exact, `re:` expressions, or globs."""
+class NameMap(Generic[T]):
+    """Values by layer names as configs list them: exact, `re:` expressions, or globs."""
 
-    def __init__(self, entries: Iterable[str]) -> None:
-        self._exact = set(entries)
+    def __init__(self, entries: Mapping[str, T]) -> None:
+        self._exact = entries
         self._patterns = [
-            compile_pattern(entry if entry.startswith("re:") else fnmatch.translate(entry))
-            for entry in self._exact
-            if entry.startswith("re:") or "*" in entry
+            (compile_pattern(key if key.startswith("re:") else fnmatch.translate(key)), value)
+            for key, value in entries.items()
+            if key.startswith("re:") or not {"*", "?", "["}.isdisjoint(key)
         ]
 
+    def get(self, name: str, default: T) -> T:
+        """An exact name wins, and after that the first pattern that matches."""
+        if name in self._exact:
+            return self._exact[name]
+        return next((value for pattern, value in self._patterns if pattern.match(name)), default)
+
+
+class NameSet:
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._members = NameMap(dict.fromkeys(entries, True))
+
     def __contains__(self, name: str) -> bool:
-        return name in self._exact or any(pattern.match(name) for pattern in self._patterns)
+        return self._members.get(name, False)
 
 
 class IgnoreList:

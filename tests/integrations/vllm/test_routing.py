@@ -1,5 +1,7 @@
 """Mixtures of experts and latent attention."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -94,6 +96,33 @@ def test_quantized_experts_go_to_vllms_method_for_the_checkpoint(host, tmp_path)
     for part in "weight_packed", "weight_scale":
         experts = [stored[f"model.layers.0.mlp.experts.{e}.down_proj.{part}"] for e in range(4)]
         assert torch.equal(torch.from_numpy(tensors[f"w2_{part}"]), torch.stack(experts))
+
+
+def read_as_kimi_k3(folder, config):
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+
+    from mxfp4_linear.integrations.vllm.config import MXFP4Config
+
+    rewriter = MODELS_CONFIG_MAP.get("KimiK3ForConditionalGeneration")
+    if rewriter is None:
+        return None
+    hf_config = SimpleNamespace(quantization_config=config)
+    rewriter.verify_and_update_model_config(
+        SimpleNamespace(hf_config=hf_config, hf_text_config=None, model_arch_config=None)
+    )
+    ours = MXFP4Config.from_config(config)
+    ours.maybe_update_config(str(folder))
+    stored = ours.checkpoint.stored("model.layers.0.self_attn.o_proj")
+    codes = stored.scheme and stored.scheme.codes
+    return config["quant_method"], codes, ours.checkpoint.stock.get_name()
+
+
+def test_a_checkpoint_that_vllm_relabels_is_still_read_as_what_it_is(host, tmp_path):
+    save_model(tmp_path, store=twins.packed, quantization_config=twins.ct_config())
+    found = host.call(read_as_kimi_k3, tmp_path, twins.ct_config())
+    if found is None:
+        pytest.skip("this vLLM has no Kimi-K3")
+    assert found == ("mxfp4", "weight_packed", "mxfp4")
 
 
 def test_a_transform_on_routed_experts_is_refused(host, tmp_path):

@@ -1,9 +1,15 @@
 import copy
 import functools
+import itertools
 import operator
 
 import pytest
-from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+import torch
+from compressed_tensors.quantization import (
+    QuantizationConfig,
+    apply_quantization_config,
+    preset_name_to_scheme,
+)
 from compressed_tensors.transform import TransformConfig
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -62,6 +68,39 @@ def test_activations_are_what_the_checkpoint_declares(name, activations):
     assert read_scheme(preset(name, "mxfp4-pack-quantized")).layer("x").activations == activations
 
 
+@pytest.mark.parametrize(
+    "targets", list(itertools.permutations(["Linear", "re:.*proj", "re:q", "re:[qk]", "k_proj"], 2))
+)
+def test_where_groups_overlap_we_pick_the_one_that_compressed_tensors_does(targets):
+    groups = {
+        name: preset_name_to_scheme(name, [target])
+        for name, target in zip(["MXFP4", "MXFP4A16"], targets, strict=True)
+    }
+    config = QuantizationConfig(config_groups=groups, format="mxfp4-pack-quantized")
+    model = torch.nn.ModuleDict({n: torch.nn.Linear(32, 32) for n in ("q_proj", "k_proj", "fc")})
+    apply_quantization_config(model, config, show_progress=False)
+    scheme = read_scheme(config.model_dump(mode="json"))
+    for name, module in model.items():
+        theirs, ours = getattr(module, "quantization_scheme", None), scheme.layer(name)
+        expected = theirs and ("mxfp4" if theirs.input_activations else "bf16")
+        assert (ours and ours.activations) == expected, name
+
+
+def test_quark_prefers_an_exact_name_and_then_its_first_glob():
+    config = quark.write_config(layers("weight"), ["b.[gu]*", "c.?_proj"])
+    listed = config["layer_quant_config"]
+    weight_only, w4a8 = listed["a.down_proj"], listed["a.o_proj"]
+    config["layer_quant_config"] = {
+        "a.[qk]_proj": w4a8,
+        "a.*": weight_only,
+        "a.k_proj": weight_only,
+    }
+    scheme = read_scheme(config)
+    found = {name: scheme.layer(f"a.{name}_proj").activations for name in "qkv"}
+    assert found == {"q": "mxfp8", "k": "bf16", "v": "bf16"}
+    assert scheme.layer("b.up_proj") is scheme.layer("c.q_proj") is None
+
+
 def with_transform(**changes):
     config = compressed_tensors.write_config(layers(transform=HADAMARD), [])
     config["transform_config"]["config_groups"]["v"].update(changes)
@@ -88,6 +127,7 @@ def quark_with(**changes):
         (with_transform(head_dim=4096), "size 4096"),
         (with_transform(type="per-block", version=2), "version 2"),
         (with_transform(apply=[{"targets": ["Linear"], "location": "k_cache"}]), "k_cache"),
+        (with_transform() | {"moe_sparsity_config": {"method": "prune"}}, "pruned"),
         (quark_with(dtype="int4"), "int4"),
         (quark_with(group_size=16), "not MXFP4"),
         (quark_with() | {"algo_config": [{"name": "rotation"}]}, "rotations"),

@@ -45,6 +45,8 @@ def read_scheme(config: Any, shapes: Shapes | None = None) -> Scheme:
                 return Quark(config, shapes)
             case "fp8" | "fbgemm_fp8":
                 return Fp8(config)
+            case "mxfp4" if "config_groups" in config:  # vLLM relabels Kimi-K3's checkpoints
+                return CompressedTensors(config)
             case "mxfp4" | "gpt_oss_mxfp4":
                 return GptOss()
     except ValidationError as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from weight_tools.checkpoint.names import TOWER, NameSet
+from weight_tools.checkpoint.names import TOWER, NameMap, NameSet
 from weight_tools.checkpoint.scheme import (
     InputTransform,
     LayerScheme,
@@ -77,6 +77,7 @@ class _Config(BaseModel):
     ignore: list[str] | None = None
     transform_config: _Transforms | None = None
     sparsity_config: dict[str, Any] | None = None
+    moe_sparsity_config: dict[str, Any] | None = None
 
 
 class CompressedTensors(Scheme):
@@ -86,12 +87,17 @@ class CompressedTensors(Scheme):
         parsed = _Config.model_validate(config)
         if (sparse := (parsed.sparsity_config or {}).get("format", "dense")) != "dense":
             raise unsupported(f"the sparse format {sparse!r}")
+        if parsed.moe_sparsity_config:
+            raise unsupported("experts that were pruned layer by layer (moe_sparsity_config)")
         self._ignore = NameSet(parsed.ignore or ())
-        self._groups = [
-            (NameSet(group.targets), _layer_scheme(group, group.format or parsed.format))
-            for group in parsed.config_groups.values()
-        ]
-        self.has_mxfp4 = any(scheme.weights == "mxfp4" for _, scheme in self._groups)
+        by_target: dict[str, LayerScheme] = {}
+        for group in parsed.config_groups.values():
+            scheme = _layer_scheme(group, group.format or parsed.format)
+            by_target |= dict.fromkeys(group.targets, scheme)
+        # compressed-tensors tries its expressions in alphabetical order, and the class last.
+        self._by_name = NameMap[LayerScheme | None](dict(sorted(by_target.items())))
+        self._default = by_target.get("Linear")
+        self.has_mxfp4 = any(scheme.weights == "mxfp4" for scheme in by_target.values())
         transforms = parsed.transform_config.config_groups if parsed.transform_config else {}
         self._transforms = [
             (NameSet(use.targets), NameSet(use.ignore), _input_transform(transform, use))
@@ -103,10 +109,7 @@ class CompressedTensors(Scheme):
         self._matrix_tensors = tuple(f".{name}_input.weight" for name in transforms)
 
     def layer(self, name: str) -> LayerScheme | None:
-        matches = [
-            scheme for key in (name, "Linear") for targets, scheme in self._groups if key in targets
-        ]
-        scheme = matches[0] if matches and name not in self._ignore else None
+        scheme = None if name in self._ignore else self._by_name.get(name, self._default)
         transforms = [
             transform
             for targets, ignore, transform in self._transforms

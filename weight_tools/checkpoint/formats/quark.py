@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from weight_tools.checkpoint.names import NameSet
+from weight_tools.checkpoint.names import NameMap, NameSet
 from weight_tools.checkpoint.scheme import (
     InputTransform,
     LayerScheme,
@@ -62,18 +62,17 @@ class Quark(Scheme):
         self._exclude = NameSet(parsed.exclude or ())
         by_type = parsed.layer_type_quant_config or {}
         self._default = _layer_scheme(by_type.get("Linear", parsed.global_quant_config))
-        self._overrides = [
-            (NameSet([pattern]), _layer_scheme(layer))
+        overrides = {
+            pattern: _layer_scheme(layer)
             for pattern, layer in (parsed.layer_quant_config or {}).items()
-        ]
-        schemes = self._default, *(scheme for _, scheme in self._overrides)
+        }
+        self._overrides = NameMap(overrides)
+        schemes = self._default, *overrides.values()
         self.has_mxfp4 = any(scheme and scheme.weights == "mxfp4" for scheme in schemes)
         self._rotations = _rotations(parsed, shapes)
 
     def layer(self, name: str) -> LayerScheme | None:
-        scheme = next((s for names, s in self._overrides if name in names), self._default)
-        if name in self._exclude:
-            scheme = None
+        scheme = None if name in self._exclude else self._overrides.get(name, self._default)
         if name not in self._rotations:
             return scheme
         if scheme is None or scheme.weights != "mxfp4":
