@@ -76,7 +76,7 @@ def test_mixed_precision_keeps_its_budget_and_finds_the_sensitive_layer(source, 
     assert 0.3 * total < finer <= 0.4 * total
     assert [kept.name for kept in report.unquantized if "sensitive" in kept.reason] == [DOWN]
     model = load_model(tmp_path / "mixed")
-    assert torch.equal(model.get_submodule(DOWN).weight, tensors[f"{DOWN}.weight"])
+    assert type(model.get_submodule(DOWN)) is torch.nn.Linear
     assert all(model.get_submodule(x.name).activations == x.activations for x in report.layers)
     for layer in model.model.layers:
         attention = layer.self_attn
@@ -89,22 +89,39 @@ def test_mixed_precision_keeps_its_budget_and_finds_the_sensitive_layer(source, 
     assert kl(tmp_path / "mixed", source) < 0.7 * kl(tmp_path / "plain", source)
 
 
-@pytest.mark.parametrize("transform", ["hadamard", "wush"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_unquantized_layers_make_up_for_earlier_error(tmp_path, text, architecture):
+    source = tiny_checkpoint(tmp_path / "source", architecture)
+    options = {"calibration": text, "windows": 8, "transform": "hadamard"}
+    convert(source, tmp_path / "plain", **options)
+    report = convert(source, tmp_path / "mixed", unquantized_share=0.5, **options)
+    names = [f"{kept.name}.weight" for kept in report.unquantized if "sensitive" in kept.reason]
+    before, after = tensors_of(source), tensors_of(tmp_path / "mixed")
+    assert names
+    assert all((after[n].shape, after[n].dtype) == (before[n].shape, torch.bfloat16) for n in names)
+    compensated = kl(tmp_path / "mixed", source)
+    assert compensated < kl(tmp_path / "plain", source)
+    rewrite(tmp_path / "mixed", after | {name: before[name] for name in names})
+    assert compensated < kl(tmp_path / "mixed", source)
+
+
+@pytest.mark.parametrize(("transform", "share"), [("hadamard", 0), ("wush", 0), ("wush", 0.6)])
 def test_an_interrupted_calibration_resumes_to_the_same_bytes(
-    source, text, tmp_path, monkeypatch, transform
+    source, text, tmp_path, monkeypatch, transform, share
 ):
     def stop(stage, done, total):
         if (stage, done) == ("Calibrating", 1):
             raise KeyboardInterrupt
 
     options = {"calibration": text, "windows": 4, "transform": transform}
+    options["unquantized_share"] = share
     convert(source, tmp_path / "unbroken", **options)
     with pytest.raises(KeyboardInterrupt):
         convert(source, tmp_path / "dest", progress=stop, **options)
     with pytest.raises(ValueError, match="a different calibration"):
         convert(source, tmp_path / "dest", **options | {"windows": 5})
-    fits, gptq = [], fitting.gptq
-    monkeypatch.setattr(fitting, "gptq", lambda *a: fits.append(1) or gptq(*a))
+    fits, regression = [], fitting.Regression
+    monkeypatch.setattr(fitting, "Regression", lambda *a: fits.append(1) or regression(*a))
     convert(source, tmp_path / "dest", **options)
     assert len(fits) == 4
     assert contents(tmp_path / "dest") == contents(tmp_path / "unbroken")

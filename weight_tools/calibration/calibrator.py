@@ -44,15 +44,17 @@ class TextCalibrator:
 
         def fit(layer: DecoderLayer) -> None:
             own, path = precisions[layer.index], work / f"calibrated-{layer.index}"
-            by_name = {name: mode for site, mode in own.items() if mode for name in site.names}
+            by_name = {name: mode for site, mode in own.items() for name in site.names}
             stored = recall(path, by_name) if path.exists() else {}
             known = {n: _fitted(*entry, layer.hidden.device) for n, entry in stored.items()}
             fitted = LayerFit(layer, own, recipe.transform, known).run()
             if not stored:
                 store(path, fitted)
             for name, (matrix, error) in recall(path, by_name).items():
-                result.matrices[name], result.errors[name] = matrix, error
-            result.kept += [name for site, mode in own.items() if not mode for name in site.names]
+                if matrix.is_mxfp4:
+                    result.matrices[name], result.errors[name] = matrix, error
+                else:
+                    result.kept[name] = matrix
             self.progress("Calibrating", layer.index + 1, len(model))
 
         self.progress("Calibrating", 0, len(model))
@@ -91,4 +93,5 @@ class TextCalibrator:
 def _fitted(matrix: Matrix, error: float, device: torch.device) -> Fitted:
     transform = matrix.read_transform()
     on_device = None if transform is None else transform.to(device)
-    return Fitted(matrix.read_mxfp4().to(device), on_device, error)
+    weight = matrix.read_mxfp4() if matrix.is_mxfp4 else matrix.read()
+    return Fitted(weight.to(device), on_device, error)

@@ -2,7 +2,8 @@
 
 The layer runs once, on a batch whose first half comes from the unquantized model and whose second
 half, the same text, comes from the model as quantized so far. Each site is fitted at the moment it
-is called: a regression from its quantized inputs to its unquantized outputs, then GPTQ.
+is called: a regression from its quantized inputs to its unquantized outputs, then GPTQ. A site
+that stays unquantized gets the regression alone: without it, it can do worse than a quantized one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ _SINK_EMPHASIS = 4
 
 @dataclass(frozen=True)
 class Fitted:
-    weight: MXFP4Tensor
+    weight: MXFP4Tensor | Tensor
     transform: Tensor | None
     error: float  # of the output, relative, with the error of earlier layers in it
 
@@ -61,8 +62,6 @@ class LayerFit:
     def _run_site(self, site: Site, x: Tensor) -> dict[str, Tensor]:
         """The outputs [2, tokens, N] of the site's linears, for both halves."""
         activations = self._activations[site]
-        if activations is None:
-            return {name: self._layer.plain(name, x) for name in site.names}
         linears = [self._layer.linears[name] for name in site.names]
         outputs = [x.new_empty(2, x.shape[1], linear.out_features) for linear in linears]
         for linear, y in zip(linears, outputs, strict=True):
@@ -71,14 +70,16 @@ class LayerFit:
             transform = known.transform
         else:
             require_finite(x, f"the input of {site.names[0]}")
-            transform = choose_transform(self._transform, self._layer.weight(site), x[1])
-        inputs = prepare(x[1], transform, activations)
+            kind = self._transform if activations else "none"
+            transform = choose_transform(kind, self._layer.weight(site), x[1])
+        inputs = prepare(x[1], transform, activations or "bf16")
         if known:
             weights = [self._fitted[name].weight for name in site.names]
         else:
             weights = self._fit(site, x[0], inputs, transform, [y[0] for y in outputs])
         for name, linear, weight, y in zip(site.names, linears, weights, outputs, strict=True):
-            torch.mm(inputs, dequantize(weight, x.dtype).T, out=y[1])
+            values = weight if isinstance(weight, Tensor) else dequantize(weight, x.dtype)
+            torch.mm(inputs, values.T, out=y[1])
             if not known:
                 self._fitted[name] = Fitted(weight, transform, _relative_error(y))
             if linear.bias is not None:
@@ -88,7 +89,7 @@ class LayerFit:
     def _fit(
         self, site: Site, exact: Tensor, inputs: Tensor, transform: Tensor | None,
         wanted: Sequence[Tensor],
-    ) -> list[MXFP4Tensor]:  # fmt: skip
+    ) -> list[MXFP4Tensor | Tensor]:  # fmt: skip
         """Weights that give on `inputs` what the site's own give on `exact`, which is `wanted`."""
         weight = self._layer.weight(site).float()
         if transform is not None:
@@ -105,8 +106,10 @@ class LayerFit:
                 exact_x = prepare(exact_x, transform, "bf16")
                 regression.add(half, x * factor, exact_x.mul_(factor), miss.mul_(factor))
         change, moment = regression.solve()
-        q = gptq(weight + change, moment)
         heights = [target.shape[1] for target in wanted]
+        if self._activations[site] is None:
+            return list((weight + change).to(inputs.dtype).split(heights))
+        q = gptq(weight + change, moment)
         return [
             MXFP4Tensor(codes, scales, torch.Size((len(codes), weight.shape[1])))
             for codes, scales in zip(q.codes.split(heights), q.scales.split(heights), strict=True)

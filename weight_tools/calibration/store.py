@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save
+from torch import Tensor
 
 from weight_tools.calibration.fitting import Fitted
 from weight_tools.checkpoint.matrices import Matrix
@@ -17,8 +18,11 @@ from weight_tools.durable import write_whole
 def store(path: Path, fitted: Mapping[str, Fitted]) -> None:
     tensors = {}
     for name, result in fitted.items():
-        tensors[f"{name}.codes"] = result.weight.codes
-        tensors[f"{name}.scales"] = result.weight.scales
+        if isinstance(result.weight, Tensor):
+            tensors[f"{name}.weight"] = result.weight
+        else:
+            tensors[f"{name}.codes"] = result.weight.codes
+            tensors[f"{name}.scales"] = result.weight.scales
         tensors[f"{name}.error"] = torch.tensor(result.error, dtype=torch.float64)
         if result.transform is not None:
             tensors[f"{name}.transform"] = result.transform
@@ -26,10 +30,15 @@ def store(path: Path, fitted: Mapping[str, Fitted]) -> None:
     write_whole(path, content, path.with_suffix(".part"))
 
 
-def recall(path: Path, activations: Mapping[str, str]) -> dict[str, tuple[Matrix, float]]:
+def recall(path: Path, activations: Mapping[str, str | None]) -> dict[str, tuple[Matrix, float]]:
     """Each stored matrix, to be read when it is needed, and its error."""
     tensors, found = read_header(path), {}
     for name, chosen in activations.items():
+        error = tensors[f"{name}.error"].read().item()
+        if chosen is None:
+            dense = tensors[f"{name}.weight"]
+            found[name] = Matrix(name, dense, dense.dtype, range(dense.shape[0])), error
+            continue
         codes, matrices = tensors[f"{name}.codes"], tensors.get(f"{name}.transform")
         per_block = matrices if matrices and len(matrices.shape) == 3 else None
         kind = InputTransform("per_block" if per_block else "hadamard", BLOCK)
@@ -38,5 +47,5 @@ def recall(path: Path, activations: Mapping[str, str]) -> dict[str, tuple[Matrix
         matrix = Matrix(
             name, codes, torch.float32, range(codes.shape[0]), scheme, scales, per_block
         )
-        found[name] = matrix, tensors[f"{name}.error"].read().item()
+        found[name] = matrix, error
     return found

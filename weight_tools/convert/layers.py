@@ -22,7 +22,7 @@ from weight_tools.transforms import hadamard
 class Calibrated:
     matrices: dict[str, Matrix] = field(default_factory=dict)  # in MXFP4
     errors: dict[str, float] = field(default_factory=dict)
-    kept: list[str] = field(default_factory=list)  # too sensitive to quantize
+    kept: dict[str, Matrix] = field(default_factory=dict)  # compensated, but not quantized
 
 
 class Calibrator(Protocol):
@@ -56,6 +56,16 @@ def output_layer(
         return q, meter.result()
 
     return OutputLayer(matrix.n, matrix.k, recipe.fresh_activations, transform, compute)
+
+
+def kept_weight(source: Matrix, compensated: Matrix) -> LazyTensor:
+    """The weight of a layer that calibration kept, in its source's type and orientation."""
+
+    def read() -> torch.Tensor:
+        weight = compensated.read().to(source.dtype)
+        return weight.T.contiguous() if source.transposed else weight
+
+    return LazyTensor(source.dtype, source.stored.shape, read)
 
 
 def _carried(matrix: Matrix, activations: str, error: float | None) -> OutputLayer:

@@ -19,7 +19,7 @@ from weight_tools.checkpoint.selection import Selection, select
 from weight_tools.checkpoint.shards import MAX_SHARD_BYTES, plan_shards
 from weight_tools.checkpoint.tensors import raw_bytes
 from weight_tools.checkpoint.writer import Writer
-from weight_tools.convert.layers import Calibrated, Calibrator, output_layer
+from weight_tools.convert.layers import Calibrated, Calibrator, kept_weight, output_layer
 from weight_tools.convert.recipe import Recipe
 from weight_tools.convert.report import Layer, Report, Unquantized, caveats
 from weight_tools.progress import Progress, silent
@@ -125,7 +125,11 @@ class _Conversion:
             name: output_layer(matrix, self.recipe, calibrated, self.device)
             for name, matrix in self.selection.chosen.items()
         }
-        return Writer(layers, self.checkpoint.remainder(layers), self.recipe.format)
+        rest = self.checkpoint.remainder(layers) | {
+            f"{name}.weight": kept_weight(self.checkpoint.matrices[name], matrix)
+            for name, matrix in calibrated.kept.items()
+        }
+        return Writer(layers, rest, self.recipe.format)
 
     def report(self, writer: Writer, errors: Mapping[str, float]) -> Report:
         layers = [
