@@ -30,6 +30,8 @@ def launch(device, new_host, tmp_path):
 
 def start(host, folder, options=None, graphs=(1, 4), custom_ops="none", **arguments):
     compilation = {"cudagraph_capture_sizes": list(graphs), "custom_ops": [custom_ops]}
+    if host.device == "cpu":  # custom ops turn on two of vLLM's passes that 0.22 has only on GPUs
+        compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}
     host.start(folder, options, compilation_config=compilation, **COMPILED, **arguments)
     assert host.device == "cpu" or "Graph capturing finished" in host.log
 
