@@ -35,7 +35,6 @@ TILES = tuple(
 STAGES = {DECODE: (2,), PIPELINE: (3, 4, 6)}
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MAX_PARTIALS = 2**24
-_SPILLS_ON_PARTIALS = 192  # registers from which fp32 results leave no room for their addresses
 _TILE_SET = frozenset(TILES)
 
 
@@ -53,7 +52,7 @@ def allows(problem: Problem, plan: Plan) -> bool:
         return False
     if plan.split_k > 1 and plan.split_k * problem.m * problem.n > _MAX_PARTIALS:
         return False
-    if plan.split_k > 1 and tiles.registers(plan) >= _SPILLS_ON_PARTIALS:
+    if plan.split_k > 1 and _spills_when_split(plan):
         return False
     if problem.batch_invariant:
         # Unsplit, the pipeline sums K in one order whatever the tile; but terms alternate by step.
@@ -61,6 +60,14 @@ def allows(problem: Problem, plan: Plan) -> bool:
         if plan.path != PIPELINE or plan.split_k > 1 or not keeps_order:
             return False
     return tiles.resident(problem, plan) >= 1
+
+
+def _spills_when_split(plan: Plan) -> bool:
+    registers = tiles.registers(plan)
+    # To fit a second program on the multiprocessor, ptxas would rather spill a few.
+    if plan.path == DECODE and 2 * 32 * plan.warps * registers > tiles.REGISTERS:
+        return True
+    return registers >= 192  # fp32 results leave no room for their addresses
 
 
 def _fits_tokens(problem: Problem, tile: Plan) -> bool:
