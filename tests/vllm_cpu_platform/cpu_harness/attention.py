@@ -66,6 +66,10 @@ class TorchImpl(CPUAttentionBackendImpl):
 class TorchBackend(CPUAttentionBackend):
     forward_includes_kv_cache_update = False
 
+    @classmethod
+    def supports_batch_invariance(cls):
+        return True  # no request's attention sees another's rows
+
     @staticmethod
     def get_impl_cls():
         return TorchImpl
