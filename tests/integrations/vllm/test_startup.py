@@ -164,4 +164,5 @@ def test_batch_invariant_mode(launch, tmp_path):
     )  # fmt: skip
     assert host.on_model(are_batch_invariant) == [[True] * 8]
     alone = host.run(first_in_a_batch, 0)
-    assert host.run(first_in_a_batch, 3) == alone == host.run(first_in_a_batch, 30)
+    many = 30 if host.device == "cuda" else 8  # the CPU interprets vLLM's invariant kernels
+    assert host.run(first_in_a_batch, 3) == alone == host.run(first_in_a_batch, many)
