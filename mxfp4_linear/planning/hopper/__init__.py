@@ -63,11 +63,10 @@ def allows(problem: Problem, plan: Plan) -> bool:
 
 
 def _spills_when_split(plan: Plan) -> bool:
-    registers = tiles.registers(plan)
     # To fit a second program on the multiprocessor, ptxas would rather spill a few.
-    if plan.path == DECODE and 2 * 32 * plan.warps * registers > tiles.REGISTERS:
+    if plan.path == DECODE and tiles.resident_by_registers(plan) < 2:
         return True
-    return registers >= 192  # fp32 results leave no room for their addresses
+    return tiles.registers(plan) >= 192  # fp32 results leave no room for their addresses
 
 
 def _fits_tokens(problem: Problem, tile: Plan) -> bool:

@@ -56,13 +56,15 @@ def pipeline_registers(plan: Plan) -> tuple[int, int]:
     return at_launch, (at_launch * (groups + 1) - LOADER_REGISTERS) // groups // 8 * 8
 
 
+def resident_by_registers(plan: Plan) -> int:
+    if plan.path == PIPELINE:
+        return REGISTERS // (32 * (plan.warps + 4) * pipeline_registers(plan)[0])
+    return REGISTERS // (32 * plan.warps * registers(plan))
+
+
 def resident(problem: Problem, plan: Plan) -> int:
     """Programs that fit on one multiprocessor at once."""
-    if plan.path == PIPELINE:
-        by_registers = REGISTERS // (32 * (plan.warps + 4) * pipeline_registers(plan)[0])
-    else:
-        by_registers = REGISTERS // (32 * plan.warps * registers(plan))
-    return min(SHARED_BYTES // shared_bytes(problem, plan), by_registers)
+    return min(SHARED_BYTES // shared_bytes(problem, plan), resident_by_registers(plan))
 
 
 def prefetch(problem: Problem, plan: Plan) -> tuple[int, int]:
