@@ -11,10 +11,11 @@ from torch import Tensor
 
 from mxfp4_linear import backends, planning
 from mxfp4_linear.backends.base import Runner
+from mxfp4_linear.backends.memory import allocator
 from mxfp4_linear.notices import warn_once
 from mxfp4_linear.packing import LayerSpec
 from mxfp4_linear.planning import Problem, devices, tables
-from mxfp4_linear.registration import WithoutGradient, define_op
+from mxfp4_linear.registration import WithoutGradient, define_op, is_unobserved
 from weight_tools.transforms import block_size
 
 # Longer inputs are cut into launches whose tensors stay under 2 GiB, the reach of a 32-bit offset.
@@ -40,7 +41,8 @@ def linear(
             linear(x.detach(), codes, scales, bias, transform, spec), x
         )
         return y
-    y = _linear_op(
+    run = _run if is_unobserved(x) and x.is_cuda else _linear_op
+    y = run(
         x, codes, scales, bias, transform,
         spec.n, spec.k, spec.family, spec.activations, spec.batch_invariant,
     )  # fmt: skip
@@ -128,7 +130,7 @@ def _prepare(
     spec = LayerSpec(n, k, family, activations, batch_invariant)
     _require_width(shape, k)
     _require_matching_operands(spec, device, weight_device, bias, transform)
-    m, out_shape = math.prod(shape[:-1]), (*shape[:-1], n)
+    m, new_output = math.prod(shape[:-1]), allocator((*shape[:-1], n), dtype)
     run = _runner(describe(spec, m, dtype, device, like(bias), like(transform)), spec.target)
     is_matrix, gpu = len(shape) == 2, device.index if device.type == "cuda" else None
 
@@ -140,7 +142,7 @@ def _prepare(
                 return forward(x, codes, scales, bias, transform)
         if not x.is_contiguous() or x.data_ptr() % 16:
             x = x.clone(memory_format=torch.contiguous_format)
-        y = x.new_empty(out_shape)
+        y = new_output(x)
         if is_matrix:
             run(x, codes, scales, bias, transform, y)
         else:

@@ -1,11 +1,15 @@
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mxfp4_linear import backends, ops
 from mxfp4_linear.planning import devices
+from mxfp4_linear.registration import is_unobserved
 from mxfp4_linear.tools.workload import Workload
 
 
@@ -61,3 +65,68 @@ def test_two_results_never_share_memory(device):
     first, second = (layer(torch.randn(4, 4096, device=device).bfloat16()) for _ in range(2))
     assert first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr()
     assert not torch.equal(first, second)
+
+
+def seen_by_mode(kind, hook):
+    def names(call, x):
+        seen = []
+
+        def record(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **kwargs or {})
+
+        with type("Recorder", (kind,), {hook: record})():
+            call(x)
+        return str(seen)
+
+    return names
+
+
+def seen_by_profiler(call, x):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call(x)
+    return str([event.name for event in profile.events()])
+
+
+def seen_by_compiler(call, x):
+    graphs = []
+    torch.compile(call, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    return graphs[0].code
+
+
+def seen_by_subclass(call, x):
+    seen = []
+
+    class Recorder(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return super().__torch_function__(op, types, args, kwargs)
+
+    call(x.as_subclass(Recorder))
+    return str(seen)
+
+
+OBSERVERS = {
+    "dispatch mode": seen_by_mode(TorchDispatchMode, "__torch_dispatch__"),
+    "function mode": seen_by_mode(TorchFunctionMode, "__torch_function__"),
+    "profiler": seen_by_profiler,
+    "compiler": seen_by_compiler,
+    "subclass": seen_by_subclass,
+    "tracer": lambda call, x: str(torch.jit.trace(call, x, check_trace=False).graph),
+}
+
+
+@pytest.mark.parametrize("observer", OBSERVERS)
+def test_whatever_watches_ops_sees_ours(device, observer):
+    tokens = Workload(64, 256, device).tokens(4)
+    layer = tokens.workload.layer
+    assert is_unobserved(tokens.x)
+    seen = OBSERVERS[observer](lambda x: x.neg() if is_unobserved(x) else layer(x), tokens.x)
+    assert re.search(r"mxfp4_linear(\.|::)linear", seen)
+
+
+def test_vmap_gives_each_slice_its_own_result(device):
+    layer, x = Workload(64, 256, device).layer, torch.randn(3, 4, 256, device=device).bfloat16()
+    assert not torch.vmap(lambda row: torch.tensor(is_unobserved(row)))(x).any()
+    assert torch.equal(torch.vmap(layer)(x), torch.stack([layer(rows) for rows in x]))

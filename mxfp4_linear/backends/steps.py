@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mxfp4_linear.backends.base import Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
+from mxfp4_linear.backends.memory import allocator
 from mxfp4_linear.kernels.dequantize import dequantize_kernel_for
 from mxfp4_linear.kernels.epilogue import sum_splits_kernel
 from mxfp4_linear.kernels.staging import stage_kernel
@@ -35,14 +36,14 @@ def summing_splits(problem: Problem, plan: Plan, gemm: Gemm, pdl: bool = False) 
     if plan.split_k == 1:
         return gemm
     m, n = problem.m, problem.n
-    size = plan.split_k * m * n
+    new_partials = allocator((plan.split_k * m * n,), torch.float32)
     sum_splits = Kernel(
         sum_splits_kernel, (ceil_div(m * n, _SUM_BLOCK),),
         N=n, SPLIT=plan.split_k, BLOCK=_SUM_BLOCK, **launch_options(pdl),
     )  # fmt: skip
 
     def run(x: Any, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        partials = out.new_empty(size, dtype=torch.float32)
+        partials = new_partials(out)
         gemm(x, codes, scales, None, partials)
         sum_splits(partials, bias, out, m)
 
@@ -52,8 +53,7 @@ def summing_splits(problem: Problem, plan: Plan, gemm: Gemm, pdl: bool = False) 
 def bf16_feed(problem: Problem, gemm: Gemm, pdl: bool = False) -> Feed:
     """`gemm`, which takes bf16 [terms * m, width], for a fused producer."""
     width, terms = staged_width(problem), bf16_terms(problem)
-    shape = terms * problem.m, width
-    return Feed(lambda x: x.new_empty(shape, dtype=torch.bfloat16), gemm, width, terms, pdl=pdl)
+    return Feed(allocator((terms * problem.m, width), torch.bfloat16), gemm, width, terms, pdl=pdl)
 
 
 def staging_to_bf16(
@@ -75,12 +75,13 @@ def staging_to_bf16(
         )
         for per_block in (False, True)
     }  # fmt: skip
+    new_staged = allocator((terms * m, width), torch.bfloat16)
 
     def run(
         x: Tensor, codes: Tensor, scales: Tensor,
         bias: Tensor | None, transform: Tensor | None, out: Tensor,
     ) -> None:  # fmt: skip
-        staged = x.new_empty((terms * m, width), dtype=torch.bfloat16)
+        staged = new_staged(x)
         stage[transform is not None and transform.dim() == 3](x, transform, staged, m)
         gemm(staged, codes, scales, bias, out)
 
