@@ -1,23 +1,23 @@
 """NVIDIA Hopper: weights are decoded to bf16 in registers, on their way to the tensor cores."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from mxfp4_linear.backends import steps
 from mxfp4_linear.backends.base import Backend, Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
+from mxfp4_linear.backends.tma import TiledKernel, Tiling
 from mxfp4_linear.kernels.hopper.decode import decode_kernel
 from mxfp4_linear.kernels.hopper.pipeline import pipeline_kernel
+from mxfp4_linear.kernels.hopper.stream import stream_kernel
 from mxfp4_linear.kernels.hopper.weights import read_hopper_tile
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.hopper import tiles
+from mxfp4_linear.planning.problem import power_of_two
 from mxfp4_linear.planning.staging import bf16_terms, staged_width
 from weight_tools.codec import MXFP4Tensor
 from weight_tools.layouts import hopper as hopper_layout
@@ -39,8 +39,7 @@ class HopperBackend(Backend):
         return steps.staging_to_bf16(problem, gemm, pdl=True, many_tokens=plan.block_m >= 128)
 
     def feed(self, problem: Problem, plan: Plan) -> Feed:
-        make = _pipelined_gemm if plan.path == tiles.PIPELINE else _decode_gemm
-        gemm = steps.summing_splits(problem, plan, make(problem, plan), pdl=True)
+        gemm = steps.summing_splits(problem, plan, _GEMMS[plan.path](problem, plan), pdl=True)
         return steps.bf16_feed(problem, gemm, pdl=True)
 
 
@@ -62,46 +61,44 @@ def _decode_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
     return lambda *operands: kernel(*operands, m)
 
 
-def _pipelined_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
-    m, width, groups = problem.m, staged_width(problem), plan.warps // 4
-    at_launch, multiplying = tiles.pipeline_registers(plan)
-    kernel = Kernel(
-        pipeline_kernel,
-        (min(tiles.programs(problem, plan), _multiprocessors() * tiles.resident(problem, plan)),),
-        GROUPS=groups, REGISTERS=multiplying, LOADER_REGISTERS=tiles.LOADER_REGISTERS,
-        STAGES=plan.stages, num_warps=4, maxnreg=at_launch, **_constants(problem, plan),
+def _streaming_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
+    m, share_strips, step_tiles = problem.m, plan.block_n // 16, tiles.step_width(plan) // 64
+    at_launch, multiplying = tiles.stream_registers(problem, plan)
+    strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
+    x_block, x_strides = (step_tiles, plan.block_m, 64), (64, staged_width(problem), 1)
+    tilings = (
+        Tiling(torch.bfloat16, (k_tiles, m, 64), x_block, swizzle_bytes=128, strides=x_strides),
+        Tiling(torch.int32, (strips, k_tiles, 128), (1, step_tiles, 128)),
+        Tiling(torch.int32, (strips, k_tiles * 8), (power_of_two(share_strips), step_tiles * 8)),
+    )
+    kernel = TiledKernel(
+        stream_kernel, (min(tiles.programs(problem, plan), _multiprocessors()),), tilings,
+        N=problem.n, K=problem.k, STRIPS=share_strips, SHARES=tiles.shares(problem, plan),
+        SPLIT=plan.split_k, STAGES=plan.stages, PREFETCH=tiles.stream_prefetch(problem, plan),
+        REGISTERS=multiplying, LOADER_REGISTERS=tiles.LOADER_REGISTERS,
+        num_warps=4, maxnreg=at_launch, launch_pdl=True,
     )  # fmt: skip
+    return lambda x, codes, scales, *rest: kernel(x, codes, scales, codes, scales, *rest, m)
+
+
+def _pipelined_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
+    m, groups = problem.m, plan.warps // 4
+    at_launch, multiplying = tiles.pipeline_registers(plan)
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
     group_strips, step_tiles = plan.block_n // groups // 16, plan.block_k // 64
-    describe_x = _describer([bf16_terms(problem) * m, width], [plan.block_m, plan.block_k], 16, 128)
-    describe_codes, describe_scales = (
-        _describer([strips, k_tiles * words], [group_strips, step_tiles * words], 32, 0)
-        for words in (128, 8)
-    )
-
-    def gemm(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        described = describe_x(x), describe_codes(codes), describe_scales(scales)
-        kernel(*described, codes, scales, bias, out, m)
-
-    return gemm
-
-
-def _describer(
-    shape: list[int], block: list[int], element_bits: int, swizzle_bytes: int
-) -> Callable[[Tensor], Any]:
-    """Makes TMA descriptors of row-major tensors. Only the first pays for Triton's checks."""
-    layout = gl.NVMMASharedLayout(swizzle_bytes, element_bits, rank=2)
-    checked: dict[str, Any] = {}
-
-    def describe(tensor: Tensor) -> Any:
-        if not checked:
-            first = TensorDescriptor(tensor, shape, [shape[1], 1], block, layout)
-            checked.update(vars(first), base=None)
-        descriptor = object.__new__(TensorDescriptor)
-        vars(descriptor).update(checked, base=tensor)
-        return descriptor
-
-    return describe
+    x_shape = bf16_terms(problem) * m, staged_width(problem)
+    tilings = [Tiling(torch.bfloat16, x_shape, (plan.block_m, plan.block_k), swizzle_bytes=128)]
+    tilings += [
+        Tiling(torch.int32, (strips, k_tiles * words), (group_strips, step_tiles * words))
+        for words in (128, 8)  # a tile's codes, and its scales
+    ]
+    kernel = TiledKernel(
+        pipeline_kernel,
+        (min(tiles.programs(problem, plan), _multiprocessors() * tiles.resident(problem, plan)),),
+        tilings, GROUPS=groups, REGISTERS=multiplying, LOADER_REGISTERS=tiles.LOADER_REGISTERS,
+        STAGES=plan.stages, num_warps=4, maxnreg=at_launch, **_constants(problem, plan),
+    )  # fmt: skip
+    return lambda x, codes, scales, *rest: kernel(x, codes, scales, codes, scales, *rest, m)
 
 
 def _multiprocessors() -> int:
@@ -114,4 +111,9 @@ def _properties(utils: Any, device: int) -> dict[str, int]:
     return dict(utils.get_device_properties(device))
 
 
+_GEMMS = {
+    tiles.DECODE: _decode_gemm,
+    tiles.STREAM: _streaming_gemm,
+    tiles.PIPELINE: _pipelined_gemm,
+}
 BACKEND = HopperBackend()

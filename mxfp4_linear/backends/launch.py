@@ -12,6 +12,8 @@ import triton
 from torch import Tensor
 from triton.runtime.jit import JITCallable
 
+Launch = Callable[[Sequence[Any]], None]
+
 _compiled_only: ContextVar[list[Any] | None] = ContextVar("compiled_only", default=None)
 
 
@@ -25,24 +27,31 @@ class Kernel:
     def __init__(self, function: Any, grid: tuple[int, ...], **constants_and_options: Any) -> None:
         self.function, self.keywords = function, constants_and_options
         self.grid = (*grid, 1, 1)[:3]
-        self.launch: Callable[[Sequence[Any]], None] | None = None
+        self.launch: Launch | None = None
 
     def __call__(self, *arguments: Any) -> None:
         if self.launch is not None:
             return self.launch(arguments)
         for function in self.function, *self.keywords.values():
             _hash_callees_first(function)
+        values = self._jit_arguments(arguments)
         if (collected := _compiled_only.get()) is not None:
-            collected.append(self.function.warmup(*arguments, grid=self.grid, **self.keywords))
+            collected.append(self.function.warmup(*values, grid=self.grid, **self.keywords))
         # Triton's interpreter compiles nothing, and so returns nothing.
-        elif compiled := self.function[self.grid](*arguments, **self.keywords):
+        elif compiled := self.function[self.grid](*values, **self.keywords):
             self.launch = self._launcher(compiled, arguments)
 
-    def _launcher(self, compiled: Any, example: Sequence[Any]) -> Callable[[Sequence[Any]], None]:
+    def _jit_arguments(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        return arguments
+
+    def _launcher(self, compiled: Any, example: Sequence[Any]) -> Launch:
+        return self._bind(compiled, compiled.run, example)
+
+    def _bind(self, compiled: Any, run: Callable[..., None], example: Sequence[Any]) -> Launch:
         driver = triton.runtime.driver.active
         current_stream, device = driver.get_current_stream, driver.get_current_device()
         constants = [self.keywords[n] for n in self.function.arg_names if n in self.keywords]
-        run, grid = compiled.run, self.grid
+        grid = self.grid
         handles = compiled.function, compiled.packed_metadata, None, None, None  # and no hooks
         # Given a tensor, Triton asks the GPU's driver about its address on every launch.
         pointers = [i for i, a in enumerate(example) if isinstance(a, Tensor) and a.is_cuda]

@@ -13,7 +13,7 @@ from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.backends.steps import launch_options
 from mxfp4_linear.kernels.rows import map_kernel, reduce_kernel
 from mxfp4_linear.planning import Problem
-from mxfp4_linear.planning.problem import ceil_div
+from mxfp4_linear.planning.problem import ceil_div, power_of_two
 from weight_tools.codec import BLOCK
 
 _CHUNK = 8192  # elements that a program holds at a time
@@ -43,7 +43,7 @@ def reduce(x: Tensor, dim: int, kind: str) -> Tensor:
     x = _as_rows(x, dim)
     outer, inner, length = x.shape
     # Interleaved rows make for few programs unless those share the length too.
-    piece = max(_PIECE >> 7, _power_of_two(length) >> 10) if _is_interleaved(x) else _PIECE
+    piece = max(_PIECE >> 7, power_of_two(length) >> 10) if _is_interleaved(x) else _PIECE
     tile, pieces = _tile(x), ceil_div(length, piece)
     values = x.new_empty(outer * inner, pieces, dtype=x.dtype if pieces == 1 else torch.float32)
     indices = torch.empty_like(values, dtype=torch.int64) if kind.startswith("arg") else None
@@ -82,7 +82,7 @@ def producer(problem: Problem, feed: Feed, kind: str, eps: float, per_block: boo
         # Rows must share each matrix that is fetched, and the matrix cores want 16 of them.
         fold, tile = _Tile(16, 512), _Tile(16, 128)
     else:
-        whole = max(_power_of_two(feed.width), 512)
+        whole = max(power_of_two(feed.width), 512)
         fold = tile = _Tile(1, 1024 if kind == "silu_mul" else min(whole, _CHUNK))
     kernel, span = _mapper(
         kind, ceil_div(m, tile.rows), k, feed.width, fold, tile,
@@ -131,14 +131,10 @@ def _tile(rows: Tensor) -> _Tile:
     """Long along whichever way is contiguous, so that neighbouring threads read neighbours."""
     _, inner, length = rows.shape
     if _is_interleaved(rows):
-        height = min(_power_of_two(inner), 64)
+        height = min(power_of_two(inner), 64)
         # Each row spans all warps, and folding across them is what limits this case.
         # AMD keeps a comparison in scalar registers, which a whole chunk would overflow.
         chunk = _CHUNK // 4 if backends.detect(rows.device).name.startswith("gfx") else _CHUNK
-        return _Tile(height, min(_power_of_two(length), chunk // height), most_warps=4)
-    block = min(_power_of_two(length), _CHUNK)
+        return _Tile(height, min(power_of_two(length), chunk // height), most_warps=4)
+    block = min(power_of_two(length), _CHUNK)
     return _Tile(max(_CHUNK // 8 // block, 1), block)
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()

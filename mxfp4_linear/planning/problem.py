@@ -74,3 +74,8 @@ def require_weight_shape(n: int, k: int) -> None:
 
 def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
+
+
+def power_of_two(size: int) -> int:
+    """The least one that is at least `size`."""
+    return 1 << (size - 1).bit_length()

@@ -27,7 +27,11 @@ class _Case(NamedTuple):
 
 
 # On these, each path runs whether or not it would be chosen: whole and split, fused and apart.
-_EVERY_PATH = (_Case(5, 200, 2920, {"bias": True}), _Case(150, 512, 1024, {}))
+_EVERY_PATH = (
+    _Case(5, 200, 2920, {"bias": True}),
+    _Case(11, 2200, 832, {"bias": True}),
+    _Case(150, 512, 1024, {}),
+)
 _AS_PLANNED = (
     _Case(1, 13, 75, {}),
     _Case(19, 96, 640, {"dtype": torch.float16, "bias": True}),

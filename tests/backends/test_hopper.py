@@ -15,6 +15,7 @@ from weight_tools import MXFP4Tensor, dequantize
 
 pytestmark = pytest.mark.gpu
 SM90 = devices.family_named("sm90")
+STREAM_TILES = [tile for tile in hopper.TILES if tile.path == hopper.STREAM]
 SHIPPED_SHAPES = sorted(tables.read_table(tables.SHIPPED / "sm90.json").by_shape)
 
 
@@ -45,13 +46,39 @@ def one_plan_a_path(problem):
 @pytest.mark.parametrize("tile", hopper.TILES, ids=tile_name)
 @pytest.mark.parametrize(("n", "k", "split_k"), [(1000, 2920, 3), (34816, 8192, 1)])
 def test_every_tile_on_a_ragged_and_a_long_shape(tile, n, k, split_k):
-    tokens = workload_of(n, k).tokens(tile.block_m + 1 + tile.block_m // 3)
+    m = tile.block_m + 1 + tile.block_m // 3
+    if tile.path == hopper.STREAM:  # it takes one tile of tokens, and whole tiles of K
+        m, k = tile.block_m - 3, k // 64 * 64
+    tokens = workload_of(n, k).tokens(m)
     split_k = split_k if can_split(tile) else 1
     plans = [replace(tile, split_k=split_k, stages=depth) for depth in hopper.STAGES[tile.path]]
     assert hopper.allows(tokens.problem, plans[0])
     for plan in plans:
         if hopper.allows(tokens.problem, plan):
             run(tokens, plan)
+
+
+@pytest.mark.parametrize("tile", STREAM_TILES, ids=tile_name)
+def test_shares_that_differ_by_a_strip_and_end_inside_one(tile):
+    n = 2 * hopper.tiles.MULTIPROCESSORS * tile.block_n - 1001
+    tokens = Workload(n, 1216, "cuda", bias=True).tokens(tile.block_m)
+    for depth in hopper.STAGES[tile.path]:
+        if hopper.allows(tokens.problem, plan := replace(tile, stages=depth)):
+            run(tokens, plan)
+        else:
+            assert depth > hopper.STAGES[tile.path][0]
+
+
+def test_layers_and_inputs_that_share_a_kernel_keep_their_own_descriptors():
+    workload = Workload(4400, 1024, "cuda")
+    q, inputs = workload.weight, [workload.tokens(16) for _ in range(3)]
+    negated = MXFP4Linear(MXFP4Tensor(q.codes ^ 0x88, q.scales, q.shape))
+    for plan in one_plan_a_path(inputs[0].problem):
+        forced = inputs[0].forced(plan)
+        for tokens in inputs * 2:
+            forced.x = tokens.x
+            tokens.check(forced(workload.layer))
+            tokens.check(-forced(negated))
 
 
 @pytest.mark.parametrize(("n", "k"), SHIPPED_SHAPES)
@@ -67,7 +94,7 @@ def test_every_shipped_entry(n, k):
 @pytest.mark.parametrize("k", [96, 640, 2880, 3696])
 @pytest.mark.parametrize("split_k", [2, 7, 16])
 def test_splits_that_run_past_k(k, split_k):
-    tokens = Workload(200, k, "cuda").tokens(9)
+    tokens = Workload(2200, k, "cuda").tokens(9)
     for plan in one_plan_a_path(tokens.problem):
         if plan.split_k == 1:
             run(tokens, replace(plan, split_k=split_k))
@@ -128,7 +155,7 @@ def test_every_portable_plan(activations, dtype):
 
 
 @pytest.mark.parametrize(("n", "k"), [(32768, 64), (64, 32768)])
-@pytest.mark.parametrize("path", [*hopper.STAGES, "portable"])
+@pytest.mark.parametrize("path", [hopper.DECODE, hopper.PIPELINE, "portable"])
 def test_more_than_2_to_the_31_elements(n, k, path, request, monkeypatch):
     if path == "portable":
         request.getfixturevalue("portable")
@@ -178,7 +205,7 @@ def test_graphs_and_streams_share_no_workspace():
 
 
 @pytest.mark.parametrize("activations", ["bf16", "mxfp4"])
-@pytest.mark.parametrize("m", [2, 16, 200])
+@pytest.mark.parametrize("m", [2, 16, 32, 200])
 def test_a_kernel_that_starts_early_waits_for_its_input(activations, m):
     layer = Workload(4096, 4096, "cuda", activations).layer
     x = torch.randn(m, 4096, device="cuda").bfloat16()

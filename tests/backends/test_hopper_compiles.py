@@ -30,7 +30,9 @@ SAMPLE = hopper.TILES[::11]
 )
 @pytest.mark.parametrize("split_k", [1, 3])
 def test_weights_are_decoded_in_registers_and_nothing_spills(tile, split_k):
-    problem = Problem(tile.block_m, 5008, 12296, bias_dtype="bfloat16")
+    problem = Problem(
+        tile.block_m, 5008, 12352 if tile.path == hopper.STREAM else 12296, bias_dtype="bfloat16"
+    )
     plan = replace(
         tile, split_k=split_k if can_split(tile) else 1, stages=hopper.STAGES[tile.path][0]
     )
@@ -38,7 +40,7 @@ def test_weights_are_decoded_in_registers_and_nothing_spills(tile, split_k):
     assert resources(kernel)["STACK"] == 0
     assert kernel.metadata.shared <= hopper.tiles.shared_bytes(problem, plan)
     opcodes = Counter(text.split()[0].partition(".")[0] for text in main_loop(kernel))
-    assert opcodes["HMMA" if tile.path == hopper.tiles.DECODE else "HGMMA"]
+    assert opcodes["HGMMA" if tile.path == hopper.PIPELINE else "HMMA"]
     assert not opcodes.keys() & {"SHFL", "STS"}
 
 

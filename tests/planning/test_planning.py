@@ -1,11 +1,13 @@
 import json
+import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mxfp4_linear import plan, planning, use_table
-from mxfp4_linear.planning import Problem, devices, tables
+from mxfp4_linear.planning import Problem, devices, hopper, tables
 
 ENTRY = {
     "n": 1000, "k": 3000, "m": [3, 5], "activations": ["bf16"], "evidence": "timed",
@@ -147,6 +149,24 @@ def test_a_ring_that_overflows_shared_memory_is_not_allowed():
     allows = planning.planner(devices.family_named("h100")).allows
     assert allows(Problem(128, 4096, 4096), ring)
     assert not allows(Problem(128, 4096, 4096, dtype="float16"), ring)
+
+
+@settings(derandomize=True, deadline=None)
+@given(n=st.integers(1, 2**20), strips=st.integers(2, 6), split_k=st.sampled_from([1, 2, 3, 7, 16]))
+def test_a_streams_shares_fit_its_tile_and_add_no_turn(n, strips, split_k):
+    stream = planning.Plan("triton_stream", 8, 16 * strips, 128, split_k, warps=8, stages=3)
+    shares, all_strips = hopper.tiles.shares(Problem(8, n, 1024), stream), math.ceil(n / 16)
+    assert shares <= all_strips <= shares * strips
+    fewest = math.ceil(all_strips / strips)
+    assert math.ceil(shares * split_k / 132) == math.ceil(fewest * split_k / 132)
+
+
+@pytest.mark.parametrize("change", [{"m": 17}, {"k": 4104}, {"dtype": "float16"}], ids=str)
+def test_the_stream_kernel_is_not_given_what_it_cannot_read(change):
+    stream = planning.Plan("triton_stream", 16, 64, 128, warps=8, stages=4)
+    problem = Problem(16, 8192, 4096)
+    assert hopper.allows(problem, stream)
+    assert not hopper.allows(replace(problem, **change), stream)
 
 
 def test_hopper_splits_a_long_k_only_when_the_gpu_would_idle():

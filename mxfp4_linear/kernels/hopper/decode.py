@@ -11,7 +11,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from mxfp4_linear.kernels.epilogue import store_tile
-from mxfp4_linear.kernels.hopper.registers import code_layout, decode_words, scale_layout
+from mxfp4_linear.kernels.hopper.registers import (
+    code_layout,
+    decode_words,
+    scale_layout,
+    sum_over_warps,
+)
 from mxfp4_linear.kernels.hopper.weights import (
     locate,
     output_factor,
@@ -117,9 +122,7 @@ def decode_kernel(
         codes, scales = next_codes, next_scales
     async_copy.wait_group(0)
     acc = _multiply(codes, scales, buffers, STEPS - 1, acc)
-    # Gather each value's parts in one thread: Triton's sum across warps has bank conflicts.
-    GATHERED: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 16, 2], [1, 1, WARPS], [0, 1, 2])
-    y = gl.sum(gl.convert_layout(acc, GATHERED), 0) * factor
+    y = sum_over_warps(acc) * factor
     features = tile_n * BN + gl.arange(0, BN, gl.SliceLayout(1, y.type.layout))[:, None]
     tokens = tile_m * BM + gl.arange(0, BM, gl.SliceLayout(0, y.type.layout))[None, :]
     store_tile(out_ptr, y, bias_ptr, tokens, features, part, M, N)

@@ -11,19 +11,17 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from mxfp4_linear.kernels.epilogue import store_tile
 from mxfp4_linear.kernels.hopper.registers import code_layout, decode_words, scale_layout
+from mxfp4_linear.kernels.hopper.rings import advance, barriers, ring, tma_load
 from mxfp4_linear.kernels.hopper.weights import (
     locate,
     output_factor,
     prefetch_weights,
 )
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
-
-# Triton renamed this after 3.6.
-_tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 
 
 @gluon.jit
@@ -58,12 +56,12 @@ def _load(sources, rings, M, pieces, SPLIT: gl.constexpr, STEPS: gl.constexpr):
             mbarrier.expect(done, TERMS * x.block_type.nbytes + GROUPS * WEIGHT_BYTES)
             for group in gl.static_range(GROUPS):
                 strip, at = (tile_n * GROUPS + group) * STRIPS, slot * GROUPS + group
-                _tma_load(codes, [strip, step * (BK * 2)], done, code_ring.index(at))
-                _tma_load(scales, [strip, step * (BK // 8)], done, scale_ring.index(at))
+                tma_load(codes, [strip, step * (BK * 2)], done, code_ring.index(at))
+                tma_load(scales, [strip, step * (BK // 8)], done, scale_ring.index(at))
             for term in gl.static_range(TERMS):
                 corner = [term * M + tile_m * BM, step * BK]
-                _tma_load(x, corner, done, x_ring.index(slot * TERMS + term))
-            slot, phase = _advance(slot, phase, STAGES)
+                tma_load(x, corner, done, x_ring.index(slot * TERMS + term))
+            slot, phase = advance(slot, phase, STAGES)
 
 
 @gluon.jit
@@ -95,7 +93,7 @@ def _multiply(
                 acc = hopper.warpgroup_mma(w, block, acc)
             tl.debug_barrier()  # one thread arrives for all four warps
             mbarrier.arrive(emptied.index(slot))
-            slot, phase = _advance(slot, phase, STAGES)
+            slot, phase = advance(slot, phase, STAGES)
         tile_m, tile_n, part = locate(work, M, BM, SPLIT)
         first_feature = (tile_n * GROUPS + GROUP) * ROWS
         _store(out_ptr, acc * factor, bias_ptr, tile_m * BM, first_feature, part, M, N)
@@ -117,26 +115,6 @@ def _store(out_ptr, acc, bias_ptr, first_token, first_feature, part, M, N: gl.co
     store_tile(out_ptr, y, None, tokens, features, part, M, N)
 
 
-@gluon.jit
-def _advance(slot, phase, STAGES: gl.constexpr):
-    wraps = slot == STAGES - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
-def _ring(source, SLOTS: gl.constexpr):
-    SHAPE: gl.constexpr = [SLOTS, source.block_type.shape[0], source.block_type.shape[1]]
-    return gl.allocate_shared_memory(source.dtype, SHAPE, source.layout)
-
-
-@gluon.jit
-def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(slot), count=ARRIVALS)
-    return barriers
-
-
 @gluon.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["bias_ptr"])
 def pipeline_kernel(
     x, codes, scales, codes_ptr, scales_ptr, bias_ptr, out_ptr, M,
@@ -153,8 +131,8 @@ def pipeline_kernel(
         PREFETCH, AHEAD,
     )  # fmt: skip
     rings = (
-        _ring(x, STAGES * TERMS), _ring(codes, STAGES * GROUPS), _ring(scales, STAGES * GROUPS),
-        _barriers(STAGES, 1), _barriers(STAGES, GROUPS),
+        ring(x, STAGES * TERMS), ring(codes, STAGES * GROUPS), ring(scales, STAGES * GROUPS),
+        barriers(STAGES, 1), barriers(STAGES, GROUPS),
     )  # fmt: skip
     hopper.fence_async_shared()
     sources, pointers = (x, codes, scales), (scales_ptr, bias_ptr, out_ptr)

@@ -10,6 +10,11 @@ from mxfp4_linear.kernels.hopper.weights import block_scales, decode_tiles
 
 
 @gluon.constexpr_function
+def _doublings(first, size):
+    return [first << bit for bit in range((size // first).bit_length() - 1)]
+
+
+@gluon.constexpr_function
 def code_layout(warps):
     """16 bytes of a tile for each lane."""
     return gl.BlockedLayout([1, 4], [1, 32], [warps, 1], [1, 0])
@@ -18,14 +23,10 @@ def code_layout(warps):
 @gluon.constexpr_function
 def scale_layout(rows, words, warps):
     """The four lanes of a group share a word."""
-
-    def doublings(first, size):
-        return [first << bit for bit in range((size // first).bit_length() - 1)]
-
-    registers = [[0, word] for word in doublings(8, words)]
-    registers += [[row, 0] for row in doublings(warps, rows)]
+    registers = [[0, word] for word in _doublings(8, words)]
+    registers += [[row, 0] for row in _doublings(warps, rows)]
     lanes = [[0, 0], [0, 0], [0, 1], [0, 2], [0, 4]]
-    by_warp = [[row, 0] for row in doublings(1, warps)]
+    by_warp = [[row, 0] for row in _doublings(1, warps)]
     return gl.DistributedLinearLayout(registers, lanes, by_warp, [], [rows, words])
 
 
@@ -41,3 +42,51 @@ def decode_words(codes, scales, WARPS: gl.constexpr):
     scales = block_scales(scales.reshape(R, C, 8))
     scales = gl.convert_layout(scales, gl.SliceLayout(3, gl.SliceLayout(5, WORDS)), True)
     return decode_tiles(codes, gl.expand_dims(gl.expand_dims(scales, 3), 5))
+
+
+@gluon.constexpr_function
+def _strip_scale_layout(tiles):
+    """`scale_layout` for one row of words, of which each of four warps takes a quarter."""
+    registers = [[0, word] for word in _doublings(8, 2 * tiles)]
+    lanes = [[0, 0], [0, 0], [0, 1], [0, 2], [0, 4]]
+    by_warp = [[0, 2 * tiles], [0, 4 * tiles]]
+    return gl.DistributedLinearLayout(registers, lanes, by_warp, [], [1, 8 * tiles])
+
+
+@gluon.jit
+def decode_strip(codes_buffer, scales_buffer, PRODUCT: gl.constexpr):
+    """A strip's tiles in shared memory -> mma.sync's operand [4 warps, 16, their columns]."""
+    C: gl.constexpr = codes_buffer.shape[1] // 4
+    codes = codes_buffer.load(gl.BlockedLayout([1, C, 4], [1, 1, 32], [1, 4, 1], [2, 1, 0]))
+    codes = gl.convert_layout(codes.reshape(4, 128 * C), code_layout(4), assert_trivial=True)
+    scales = scales_buffer.load(_strip_scale_layout(4 * C)).reshape(4, 8 * C)
+    scales = gl.convert_layout(scales, scale_layout(4, 8 * C, 4), assert_trivial=True)
+    w = decode_words(codes, scales, 4).reshape(4, 16, 64 * C)
+    return gl.convert_layout(w, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _x_layout(tiles, tokens):
+    registers = [[0, 0, column] for column in (1, 8, 16, 32)]
+    registers += [[tile, 0, 0] for tile in _doublings(1, tiles // 4)]
+    registers += [[0, token, 0] for token in _doublings(8, tokens)]
+    lanes = [[0, 0, 2], [0, 0, 4], [0, 1, 0], [0, 2, 0], [0, 4, 0]]
+    by_warp = [[tiles // 4, 0, 0], [tiles // 2, 0, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, by_warp, [], [tiles, tokens, 64])
+
+
+@gluon.jit
+def load_x_fragments(buffer, PRODUCT: gl.constexpr):
+    """x [tiles, tokens, 64] in shared memory -> the operand that goes with `decode_strip`'s."""
+    TILES: gl.constexpr = buffer.shape[0]
+    BM: gl.constexpr = buffer.shape[1]
+    x = buffer.load(_x_layout(TILES, BM)).permute(0, 2, 1).reshape(4, 16 * TILES, BM)
+    return gl.convert_layout(x, gl.DotOperandLayout(1, PRODUCT, 2), assert_trivial=True)
+
+
+@gluon.jit
+def sum_over_warps(acc):
+    """[warps, rows, tokens] -> [rows, tokens]. Triton's own sum across warps has bank conflicts."""
+    WARPS: gl.constexpr = acc.shape[0]
+    GATHERED: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 16, 2], [1, 1, WARPS], [0, 1, 2])
+    return gl.sum(gl.convert_layout(acc, GATHERED), 0)

@@ -93,23 +93,30 @@ def prefetch_weights(
     BM: tl.constexpr, BN: tl.constexpr, SPLIT: tl.constexpr, PART_TILES: tl.constexpr,
     PREFETCH: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
-    """If this is among the first AHEAD programs, ask L2 for PREFETCH tiles of each of its strips.
+    """The first AHEAD programs ask L2 for PREFETCH tiles of each of their strips."""
+    if PREFETCH > 0:
+        tile_m, tile_n, part = locate(tl.program_id(0), M, BM, SPLIT)
+        count = tl.where((tile_m == 0) & (tl.program_id(0) < AHEAD), min(PREFETCH, PART_TILES), 0)
+        first = tile_n * (BN // 16)
+        end = tl.minimum(first + BN // 16, (N + 15) // 16)
+        prefetch_strips(codes_ptr, scales_ptr, threads, first, end, part * PART_TILES, count, K)
+
+
+@triton.jit
+def prefetch_strips(codes_ptr, scales_ptr, threads, first, end, first_tile, count, K: tl.constexpr):
+    """Ask L2 for `count` tiles of the strips from `first` up to `end`.
 
     L2 is coherent, so this is safe while an earlier kernel still runs. `threads` numbers them.
     """
-    if PREFETCH > 0:
-        K_TILES: tl.constexpr = (K + 63) // 64
-        tile_m, tile_n, part = locate(tl.program_id(0), M, BM, SPLIT)
-        count = tl.minimum(min(PREFETCH, PART_TILES), K_TILES - part * PART_TILES)
-        count = tl.where((tile_m == 0) & (tl.program_id(0) < AHEAD), count, 0)
-        # A warp issues its lanes' requests one after another, so spread them over the warps.
-        requests = threads % 32 * (threads.shape[0] // 32) + threads // 32
-        strips, is_codes = tile_n * (BN // 16) + requests // 2, requests % 2 == 0
-        words = 8 + 120 * is_codes.to(tl.int32)
-        sizes = count * words * 4 * ((requests < BN // 8) & (strips * 16 < N)).to(tl.int32)
-        offsets = (strips * K_TILES + part * PART_TILES) * words
-        starts = tl.where(is_codes, codes_ptr + offsets, scales_ptr + offsets)
-        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [starts, sizes], tl.int32, False, 1)
+    K_TILES: tl.constexpr = (K + 63) // 64
+    # A warp issues its lanes' requests one after another, so spread them over the warps.
+    requests = threads % 32 * (threads.shape[0] // 32) + threads // 32
+    strips, is_codes = first + requests // 2, requests % 2 == 0
+    words = 8 + 120 * is_codes.to(tl.int32)
+    sizes = tl.minimum(count, K_TILES - first_tile) * words * 4 * (strips < end).to(tl.int32)
+    offsets = (strips * K_TILES + first_tile) * words
+    starts = tl.where(is_codes, codes_ptr + offsets, scales_ptr + offsets)
+    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [starts, sizes], tl.int32, False, 1)
 
 
 @triton.jit

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from mxfp4_linear.planning.hopper import tiles
 from mxfp4_linear.planning.hopper.model import cost as cost
-from mxfp4_linear.planning.hopper.tiles import DECODE, PIPELINE
-from mxfp4_linear.planning.problem import Plan, Problem, ceil_div
-from mxfp4_linear.planning.staging import bf16_terms
+from mxfp4_linear.planning.hopper.tiles import DECODE, PIPELINE, STREAM
+from mxfp4_linear.planning.problem import Plan, Problem, ceil_div, power_of_two
+from mxfp4_linear.planning.staging import bf16_terms, staged_width
 
 # block_m -> (block_n, block_k, warps). Compilers have got such kernels wrong for some tiles, so
 # only these may run, from a user's table too: the GPU tests check every one.
@@ -18,6 +18,8 @@ _DECODE_TILES = {
     16: (*_NARROW, (64, 64, 4)),
     32: ((32, 64, 4),),
 }
+_FEW_STRIPS = (32, 128, 8), (48, 128, 8), (64, 128, 8), (80, 128, 8)
+_STREAM_TILES = {**dict.fromkeys((8, 16), (*_FEW_STRIPS, (96, 128, 8))), 32: _FEW_STRIPS}
 _ONE_OR_TWO_GROUPS = (64, 128, 4), (64, 256, 4), (128, 128, 8), (128, 256, 8)
 _PIPELINE_TILES = {
     16: (*_ONE_OR_TWO_GROUPS, (192, 128, 12)),
@@ -26,15 +28,18 @@ _PIPELINE_TILES = {
     128: ((64, 128, 4), (128, 128, 8), (192, 128, 12), (256, 64, 8)),
     256: ((128, 64, 8),),
 }
+_TILES_BY_PATH = {DECODE: _DECODE_TILES, STREAM: _STREAM_TILES, PIPELINE: _PIPELINE_TILES}
 TILES = tuple(
     Plan(path, block_m, block_n, block_k, warps=warps)
-    for path, by_tokens in ((DECODE, _DECODE_TILES), (PIPELINE, _PIPELINE_TILES))
+    for path, by_tokens in _TILES_BY_PATH.items()
     for block_m, shapes in by_tokens.items()
     for block_n, block_k, warps in shapes
 )
-STAGES = {DECODE: (2,), PIPELINE: (3, 4, 6)}
+STAGES = {DECODE: (2,), STREAM: (3, 4, 6), PIPELINE: (3, 4, 6)}
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MAX_PARTIALS = 2**24
+# With more weights than this on their way to each multiprocessor, memory serves them unevenly.
+_MOST_IN_FLIGHT_BYTES = 80 << 10
 _TILE_SET = frozenset(TILES)
 
 
@@ -42,7 +47,9 @@ def candidates(problem: Problem) -> Iterator[Plan]:
     for tile, split_k in itertools.product(TILES, _SPLITS):
         if _fits_tokens(problem, tile) and _is_worth_splitting(problem, tile, split_k):
             for stages in STAGES[tile.path]:
-                yield replace(tile, split_k=split_k, stages=stages)
+                plan = replace(tile, split_k=split_k, stages=stages)
+                if plan.path != STREAM or _streams_well(problem, plan):
+                    yield plan
 
 
 def allows(problem: Problem, plan: Plan) -> bool:
@@ -54,6 +61,8 @@ def allows(problem: Problem, plan: Plan) -> bool:
         return False
     if plan.split_k > 1 and _spills_when_split(plan):
         return False
+    if plan.path == STREAM and not _can_stream(problem, plan):
+        return False
     if problem.batch_invariant:
         # Unsplit, the pipeline sums K in one order whatever the tile; but terms alternate by step.
         keeps_order = bf16_terms(problem) == 1 or plan.block_k == 128
@@ -62,7 +71,20 @@ def allows(problem: Problem, plan: Plan) -> bool:
     return tiles.resident(problem, plan) >= 1
 
 
+def _can_stream(problem: Problem, plan: Plan) -> bool:
+    has_whole_tiles = staged_width(problem) % 64 == 0  # one TMA request reads several of x's
+    return problem.m <= plan.block_m and bf16_terms(problem) == 1 and has_whole_tiles
+
+
+def _streams_well(problem: Problem, plan: Plan) -> bool:
+    fills_tile = ceil_div(problem.n, 16 * tiles.shares(problem, plan)) * 16 == plan.block_n
+    in_flight = plan.stages * tiles.step_width(plan) * plan.block_n * tiles.BYTES_PER_WEIGHT
+    return fills_tile and in_flight <= _MOST_IN_FLIGHT_BYTES and plan.split_k <= 4
+
+
 def _spills_when_split(plan: Plan) -> bool:
+    if plan.path == STREAM:
+        return False
     # To fit a second program on the multiprocessor, ptxas would rather spill a few.
     if plan.path == DECODE and tiles.resident_by_registers(plan) < 2:
         return True
@@ -70,7 +92,9 @@ def _spills_when_split(plan: Plan) -> bool:
 
 
 def _fits_tokens(problem: Problem, tile: Plan) -> bool:
-    fit = 1 << (problem.m - 1).bit_length()
+    fit = power_of_two(problem.m)
+    if tile.path == STREAM:
+        return tile.block_m == max(fit, 8)
     if tile.path == DECODE:
         return problem.m <= 32 and tile.block_m in (fit, min(max(fit, 4), 16))
     return min(fit // 4, 64) <= tile.block_m <= max(fit, 16)

@@ -37,6 +37,12 @@ RATES = {
         memory_bytes=0.299, run_bytes=100, program=0.0511, outputs=29.3, crowded=0.382,
         split=0.973, partials=2.93, step_sharpness=1, sharpness=3.79,
     ),
+    tiles.STREAM: Rates(
+        launch=1.0, decode=8.5, multiply=0.1, least_tokens=8, overlap_loss=1.0,
+        step=0.01, step_latency=0.05, load_latency=0.5, cache_bytes=4, memory_bytes=0.32,
+        run_bytes=9, program=0.2, outputs=40, crowded=0.7, split=1.1, partials=1.6,
+        step_sharpness=8, sharpness=6,
+    ),
     tiles.PIPELINE: Rates(
         launch=1.32, decode=4.13, multiply=0.202, least_tokens=38.9, overlap_loss=2.17,
         step=0.00279, step_latency=0.145, load_latency=0.203, cache_bytes=4.2, memory_bytes=0.327,
@@ -53,7 +59,7 @@ def cost(problem: Problem, plan: Plan) -> float:
 def modelled(problem: Problem, plan: Plan, rates: Rates) -> float:
     programs, room = tiles.programs(problem, plan), tiles.resident(problem, plan)
     per_processor = ceil_div(programs, tiles.MULTIPROCESSORS)
-    together = min(per_processor, room)
+    together = 1 if plan.path == tiles.STREAM else min(per_processor, room)
     rounds, rest = divmod(per_processor, together)
     a_step = rounds * _step(problem, plan, rates, together)
     a_step += _step(problem, plan, rates, rest) if rest else 0
@@ -63,7 +69,7 @@ def modelled(problem: Problem, plan: Plan, rates: Rates) -> float:
 
     weight_bytes = problem.n * problem.k * tiles.BYTES_PER_WEIGHT
     slowdown = 1 + rates.run_bytes / (8 * tiles.step_width(plan))
-    is_crowded = 2 * programs > room * tiles.MULTIPROCESSORS
+    is_crowded = 2 * min(programs, together * tiles.MULTIPROCESSORS) > room * tiles.MULTIPROCESSORS
     ahead = 0 if is_crowded and plan.split_k == 1 else tiles.PREFETCH_BYTES
     reading = max(weight_bytes - ahead, 0) / 1e6 * rates.memory_bytes * slowdown
     time = rates.launch + _soft_max(rates.sharpness, computing, reading)

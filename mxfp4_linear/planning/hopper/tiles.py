@@ -1,9 +1,9 @@
 """What a plan means on Hopper: its grid, its steps, and what it takes of a multiprocessor."""
 
-from mxfp4_linear.planning.problem import Plan, Problem, ceil_div
+from mxfp4_linear.planning.problem import Plan, Problem, ceil_div, power_of_two
 from mxfp4_linear.planning.staging import bf16_terms
 
-DECODE, PIPELINE = "triton_decode", "triton_pipeline"
+DECODE, STREAM, PIPELINE = "triton_decode", "triton_stream", "triton_pipeline"
 
 MULTIPROCESSORS = 132
 SHARED_BYTES = 227 * 1024
@@ -12,15 +12,28 @@ LOADER_REGISTERS = 40
 BYTES_PER_WEIGHT = 17 / 32
 # What a kernel asks L2 for before it may start. More delays its own first loads.
 PREFETCH_BYTES = 4 << 20
+# Above this, a stream kernel's programs end so far apart that the next kernel would put two of its
+# own on a multiprocessor that is already free. Then a program keeps its multiprocessor to itself.
+_LONG_STREAM_BYTES = 40 << 20
+_STREAM_REGISTERS = 80, 128  # at launch: with room for a second program, and without
+
+
+def shares(problem: Problem, plan: Plan) -> int:
+    """The stream kernel's shares of N: as many as give every multiprocessor the same number."""
+    turns = ceil_div(ceil_div(problem.n, plan.block_n) * plan.split_k, MULTIPROCESSORS)
+    return min(turns * MULTIPROCESSORS // plan.split_k, ceil_div(problem.n, 16))
 
 
 def programs(problem: Problem, plan: Plan) -> int:
+    """Pieces of work. The stream and pipeline kernels' programs may take several in turn."""
+    if plan.path == STREAM:
+        return shares(problem, plan) * plan.split_k
     return ceil_div(problem.m, plan.block_m) * ceil_div(problem.n, plan.block_n) * plan.split_k
 
 
 def step_width(plan: Plan) -> int:
-    """Columns of K in one turn of the loop. In the decode kernel each warp has its own block_k."""
-    return plan.block_k * plan.warps if plan.path == DECODE else plan.block_k
+    """Columns of K in one turn of the loop. With mma.sync each warp has its own block_k."""
+    return plan.block_k * {DECODE: plan.warps, STREAM: 4, PIPELINE: 1}[plan.path]
 
 
 def steps(problem: Problem, plan: Plan) -> int:
@@ -32,6 +45,11 @@ def shared_bytes(problem: Problem, plan: Plan) -> int:
     if plan.path == DECODE:
         sums = 4 * plan.warps * plan.block_m * plan.block_n
         return max(plan.stages * step_width(plan) * x_column, sums) + 1024
+    if plan.path == STREAM:
+        strips = plan.block_n // 16
+        column = x_column + 8 * strips + power_of_two(strips) / 2  # x, codes and scales
+        sums = 256 * plan.block_m * (power_of_two(strips // 2) + power_of_two(ceil_div(strips, 2)))
+        return int(plan.stages * step_width(plan) * column) + sums + 1024
     rings = plan.stages * plan.block_k * (x_column + BYTES_PER_WEIGHT * plan.block_n)
     # The rings stay in use while each warpgroup regroups its results.
     return int(rings) + 1024 * plan.warps + 1024
@@ -56,6 +74,12 @@ def pipeline_registers(plan: Plan) -> tuple[int, int]:
     return at_launch, (at_launch * (groups + 1) - LOADER_REGISTERS) // groups // 8 * 8
 
 
+def stream_registers(problem: Problem, plan: Plan) -> tuple[int, int]:
+    """For each thread of the stream kernel: at launch, and in a warpgroup that multiplies."""
+    at_launch = _STREAM_REGISTERS[resident(problem, plan) < 2]
+    return at_launch, (3 * at_launch - LOADER_REGISTERS) // 16 * 8
+
+
 def resident_by_registers(plan: Plan) -> int:
     if plan.path == PIPELINE:
         return REGISTERS // (32 * (plan.warps + 4) * pipeline_registers(plan)[0])
@@ -64,7 +88,19 @@ def resident_by_registers(plan: Plan) -> int:
 
 def resident(problem: Problem, plan: Plan) -> int:
     """Programs that fit on one multiprocessor at once."""
-    return min(SHARED_BYTES // shared_bytes(problem, plan), resident_by_registers(plan))
+    by_memory = SHARED_BYTES // shared_bytes(problem, plan)
+    if plan.path == STREAM:
+        is_long = problem.n * problem.k * BYTES_PER_WEIGHT > _LONG_STREAM_BYTES
+        return min(by_memory, 1 if is_long else 2)
+    return min(by_memory, resident_by_registers(plan))
+
+
+def stream_prefetch(problem: Problem, plan: Plan) -> int:
+    """How many tiles of each strip the stream kernel's programs ask L2 for."""
+    # Alone on its multiprocessor a program starts when one ends, and has a longer gap to fill.
+    wanted = PREFETCH_BYTES * (2 if resident(problem, plan) < 2 else 1)
+    rows = problem.n * min(programs(problem, plan), MULTIPROCESSORS) / shares(problem, plan)
+    return int(wanted / (rows * 64 * BYTES_PER_WEIGHT))
 
 
 def prefetch(problem: Problem, plan: Plan) -> tuple[int, int]:

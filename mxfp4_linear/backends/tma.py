@@ -1,0 +1,96 @@
+"""Launching a kernel that reads operands through Hopper's tensor memory accelerator (TMA).
+
+Triton encodes each descriptor anew on every launch, which takes longer than the launch itself.
+An encoding depends only on an address and a tiling, so here it is made once.
+"""
+
+import functools
+import inspect
+import json
+import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from mxfp4_linear.backends.launch import Kernel, Launch
+
+_KEPT_ENCODINGS = 16384  # a layer has two for each tile that it uses, and each x has one
+
+_Encoder = Callable[[int], list[Any]]
+
+
+class Tiling(NamedTuple):
+    """A tensor that is read `block` at a time."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    block: tuple[int, ...]
+    swizzle_bytes: int = 0
+    strides: tuple[int, ...] = ()  # row-major unless given
+
+    def describe(self, address: int) -> Any:
+        base = SimpleNamespace(dtype=self.dtype, data_ptr=lambda: address)
+        rank = len(self.shape)
+        strides = [*self.strides] or [math.prod(self.shape[axis + 1 :]) for axis in range(rank)]
+        layout = gl.NVMMASharedLayout(self.swizzle_bytes, 8 * self.dtype.itemsize, rank=rank)
+        return TensorDescriptor(base, [*self.shape], strides, [*self.block], layout)
+
+    def argument_types(self) -> list[str]:
+        """Of what stands for a descriptor in a launch: its encoding, shape and strides."""
+        return ["nvTmaDesc", *["i32"] * len(self.shape), *["i64"] * len(self.shape)]
+
+
+class TiledKernel(Kernel):
+    """A kernel whose first parameters are descriptors. It is called with their tensors."""
+
+    def __init__(
+        self, function: Any, grid: tuple[int, ...], tilings: Sequence[Tiling], **keywords: Any
+    ) -> None:
+        super().__init__(function, grid, **keywords)
+        self.tilings = tilings
+
+    def _jit_arguments(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        pairs = zip(self.tilings, arguments, strict=False)
+        described = [tiling.describe(tensor.data_ptr()) for tiling, tensor in pairs]
+        return [*described, *arguments[len(described) :]]
+
+    def _launcher(self, compiled: Any, example: Sequence[Any]) -> Launch:
+        count = len(self.tilings)
+        pairs = zip(self.tilings, compiled.metadata.tensordesc_meta, strict=True)
+        encoders = [_encoder(tiling, json.dumps(settings)) for tiling, settings in pairs]
+
+        def encode(arguments: Sequence[Any]) -> list[Any]:
+            values = []
+            for index, encoder in enumerate(encoders):
+                values += _encoded(encoder, arguments[index].data_ptr())
+            return [*values, *arguments[count:]]
+
+        types = [name for tiling in self.tilings for name in tiling.argument_types()]
+        types += list(compiled.src.signature.values())[count:]
+        run = triton.runtime.driver.active.launcher_cls(
+            SimpleNamespace(signature=dict(enumerate(types))),
+            compiled.metadata._replace(tensordesc_meta=None),
+        )
+        launch = self._bind(compiled, run, encode(example))
+        return lambda arguments: launch(encode(arguments))
+
+
+@functools.lru_cache(maxsize=_KEPT_ENCODINGS)
+def _encoder(tiling: Tiling, settings_json: str) -> _Encoder:
+    """One for all kernels that read such a tensor, so that they share its encodings."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    settings = json.loads(settings_json)
+    # After 3.6, Triton added a parameter that NVIDIA's encoding does not use.
+    unused = [None] * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
+    return lambda address: make_tensordesc_arg(tiling.describe(address), settings, *unused)
+
+
+@functools.lru_cache(maxsize=_KEPT_ENCODINGS)
+def _encoded(encoder: _Encoder, address: int) -> list[Any]:
+    return encoder(address)
