@@ -37,8 +37,9 @@ def _locate(work, N: gl.constexpr, SHARES: gl.constexpr, SPLIT: gl.constexpr):
 
 @gluon.jit
 def _load(
-    sources, rings, N: gl.constexpr, SHARES: gl.constexpr, SPLIT: gl.constexpr, STEPS: gl.constexpr
-):
+    sources, rings, N: gl.constexpr, SHARES: gl.constexpr, SPLIT: gl.constexpr,
+    STEPS: gl.constexpr, LEAD: gl.constexpr,
+):  # fmt: skip
     x, codes, scales = sources
     x_ring, code_ring, scale_ring, filled, emptied = rings
     STAGES: gl.constexpr = filled.shape[0]
@@ -55,7 +56,7 @@ def _load(
             mbarrier.wait(emptied.index(slot), phase)
             steps_left -= 1
             # Only now, so that the next kernel's prefetch keeps memory busy while this one ends.
-            if steps_left == 0:
+            if steps_left < LEAD:
                 let_next_kernel_start(True)
             done = filled.index(slot)
             mbarrier.expect(done, x.block_type.nbytes + WEIGHT_BYTES)
@@ -130,7 +131,7 @@ def _one_above_another(a, b):
 def stream_kernel(
     x, codes, scales, codes_ptr, scales_ptr, bias_ptr, out_ptr, M,
     N: gl.constexpr, K: gl.constexpr, STRIPS: gl.constexpr, SHARES: gl.constexpr,
-    SPLIT: gl.constexpr, STAGES: gl.constexpr, PREFETCH: gl.constexpr,
+    SPLIT: gl.constexpr, STAGES: gl.constexpr, PREFETCH: gl.constexpr, LEAD: gl.constexpr,
     REGISTERS: gl.constexpr, LOADER_REGISTERS: gl.constexpr,
 ):  # fmt: skip
     """TMA descriptors: x [K / 64, M, 64], codes [N / 16, K / 64, 128], scales [N / 16, K / 8]."""
@@ -150,7 +151,7 @@ def stream_kernel(
         [
             (_multiply, (pointers, rings, M, N, K, SHARES, SPLIT, STEPS, 0, STRIPS // 2)),
             (_multiply, (pointers, rings, M, N, K, SHARES, SPLIT, STEPS, STRIPS // 2, STRIPS)),
-            (_load, ((x, codes, scales), rings, N, SHARES, SPLIT, STEPS)),
+            (_load, ((x, codes, scales), rings, N, SHARES, SPLIT, STEPS, LEAD)),
         ],
         (4, 1),
         (REGISTERS, LOADER_REGISTERS),

@@ -38,10 +38,10 @@ RATES = {
         split=0.973, partials=2.93, step_sharpness=1, sharpness=3.79,
     ),
     tiles.STREAM: Rates(
-        launch=1.0, decode=8.5, multiply=0.1, least_tokens=8, overlap_loss=1.0,
-        step=0.01, step_latency=0.05, load_latency=0.5, cache_bytes=4, memory_bytes=0.32,
-        run_bytes=9, program=0.2, outputs=40, crowded=0.7, split=1.1, partials=1.6,
-        step_sharpness=8, sharpness=6,
+        launch=2.57, decode=6.23, multiply=0.243, least_tokens=8, overlap_loss=1.21, step=0.0218,
+        step_latency=0.0702, load_latency=0.662, cache_bytes=2.94, memory_bytes=0.299,
+        run_bytes=7.55, program=0.051, outputs=26.6, crowded=0.225, split=1.33, partials=1.65,
+        step_sharpness=3.33, sharpness=3.45,
     ),
     tiles.PIPELINE: Rates(
         launch=1.32, decode=4.13, multiply=0.202, least_tokens=38.9, overlap_loss=2.17,

@@ -95,12 +95,15 @@ def resident(problem: Problem, plan: Plan) -> int:
     return min(by_memory, resident_by_registers(plan))
 
 
-def stream_prefetch(problem: Problem, plan: Plan) -> int:
-    """How many tiles of each strip the stream kernel's programs ask L2 for."""
-    # Alone on its multiprocessor a program starts when one ends, and has a longer gap to fill.
-    wanted = PREFETCH_BYTES * (2 if resident(problem, plan) < 2 else 1)
+def stream_overlap(problem: Problem, plan: Plan) -> tuple[int, int]:
+    """For a stream kernel: the steps left to load when the next may start, and its own prefetch.
+
+    The prefetch, in tiles of each strip, should last from then until its first loads.
+    """
+    lead = 2 if plan.block_m == 8 else 1  # such steps are quick, and a launch takes as long
+    is_long_wait = lead == 2 or resident(problem, plan) < 2
     rows = problem.n * min(programs(problem, plan), MULTIPROCESSORS) / shares(problem, plan)
-    return int(wanted / (rows * 64 * BYTES_PER_WEIGHT))
+    return lead, int(PREFETCH_BYTES * (1 + is_long_wait) / (rows * 64 * BYTES_PER_WEIGHT))
 
 
 def prefetch(problem: Problem, plan: Plan) -> tuple[int, int]:
