@@ -20,7 +20,7 @@ from mxfp4_linear.tools.workload import Mismatch, Tokens, Workload
 from weight_tools.codec import quantize
 
 _TRIAL_SECONDS = 120
-_LEAST_CALLS = 4
+_LEAST_CALLS = 12  # fewer hide how one call overlaps the next
 
 
 class Outcome(NamedTuple):

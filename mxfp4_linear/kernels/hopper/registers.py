@@ -1,4 +1,4 @@
-"""Which thread holds which word of the Hopper layout, so that decoding moves nothing between them.
+"""Which thread holds which word and which sum, so that decoding moves nothing between threads.
 
 Tensors have a row for each strip of 16 weight rows; warps take rows in turn.
 """

@@ -79,7 +79,9 @@ def _can_stream(problem: Problem, plan: Plan) -> bool:
 def _streams_well(problem: Problem, plan: Plan) -> bool:
     fills_tile = ceil_div(problem.n, 16 * tiles.shares(problem, plan)) * 16 == plan.block_n
     in_flight = plan.stages * tiles.step_width(plan) * plan.block_n * tiles.BYTES_PER_WEIGHT
-    return fills_tile and in_flight <= _MOST_IN_FLIGHT_BYTES and plan.split_k <= 4
+    # From three strips a multiprocessor on, they alone spread the work and share each load of x.
+    most_splits = 4 if problem.n < 3 * 16 * tiles.MULTIPROCESSORS else 1
+    return fills_tile and in_flight <= _MOST_IN_FLIGHT_BYTES and plan.split_k <= most_splits
 
 
 def _spills_when_split(plan: Plan) -> bool:

@@ -32,16 +32,16 @@ class Rates(NamedTuple):
 
 RATES = {
     tiles.DECODE: Rates(
-        launch=0.875, decode=4.29, multiply=0.219, least_tokens=32, overlap_loss=0.0872,
-        step=0.000625, step_latency=0.117, load_latency=0.143, cache_bytes=3.41,
-        memory_bytes=0.299, run_bytes=100, program=0.0511, outputs=29.3, crowded=0.382,
-        split=0.973, partials=2.93, step_sharpness=1, sharpness=3.79,
+        launch=0.826, decode=10.9, multiply=0.39, least_tokens=29.6, overlap_loss=0.024,
+        step=0.00231, step_latency=0.398, load_latency=0.0544, cache_bytes=6.71, memory_bytes=0.299,
+        run_bytes=45.6, program=0.068, outputs=12.2, crowded=0.415, split=1.01, partials=1.81,
+        step_sharpness=1.83, sharpness=5.62,
     ),
     tiles.STREAM: Rates(
-        launch=2.57, decode=6.23, multiply=0.243, least_tokens=8, overlap_loss=1.21, step=0.0218,
-        step_latency=0.0702, load_latency=0.662, cache_bytes=2.94, memory_bytes=0.299,
-        run_bytes=7.55, program=0.051, outputs=26.6, crowded=0.225, split=1.33, partials=1.65,
-        step_sharpness=3.33, sharpness=3.45,
+        launch=2.13, decode=6.85, multiply=0.316, least_tokens=12.8, overlap_loss=0.837,
+        step=0.000217, step_latency=0.00141, load_latency=0.369, cache_bytes=4.73,
+        memory_bytes=0.299, run_bytes=1.83, program=0.000747, outputs=1.35, crowded=0.381,
+        split=0.675, partials=2.22, step_sharpness=1.63, sharpness=3.87,
     ),
     tiles.PIPELINE: Rates(
         launch=1.32, decode=4.13, multiply=0.202, least_tokens=38.9, overlap_loss=2.17,

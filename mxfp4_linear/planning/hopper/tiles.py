@@ -14,7 +14,7 @@ BYTES_PER_WEIGHT = 17 / 32
 PREFETCH_BYTES = 4 << 20
 # Above this, a stream kernel's programs end so far apart that the next kernel would put two of its
 # own on a multiprocessor that is already free. Then a program keeps its multiprocessor to itself.
-_LONG_STREAM_BYTES = 40 << 20
+_LONG_STREAM_BYTES = 20 << 20
 _STREAM_REGISTERS = 80, 128  # at launch: with room for a second program, and without
 
 
