@@ -63,8 +63,7 @@ def _decode_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
 
 def _streaming_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
     m, share_strips, step_tiles = problem.m, plan.block_n // 16, tiles.step_width(plan) // 64
-    at_launch, multiplying = tiles.stream_registers(problem, plan)
-    lead, prefetch = tiles.stream_overlap(problem, plan)
+    at_launch, multiplying = tiles.STREAM_REGISTERS
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
     x_block, x_strides = (step_tiles, plan.block_m, 64), (64, staged_width(problem), 1)
     tilings = (
@@ -75,7 +74,7 @@ def _streaming_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
     kernel = TiledKernel(
         stream_kernel, (min(tiles.programs(problem, plan), _multiprocessors()),), tilings,
         N=problem.n, K=problem.k, STRIPS=share_strips, SHARES=tiles.shares(problem, plan),
-        SPLIT=plan.split_k, STAGES=plan.stages, PREFETCH=prefetch, LEAD=lead,
+        SPLIT=plan.split_k, STAGES=plan.stages, PREFETCH=tiles.stream_prefetch(problem, plan),
         REGISTERS=multiplying, LOADER_REGISTERS=tiles.LOADER_REGISTERS,
         num_warps=4, maxnreg=at_launch, launch_pdl=True,
     )  # fmt: skip

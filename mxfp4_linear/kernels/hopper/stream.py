@@ -37,9 +37,8 @@ def _locate(work, N: gl.constexpr, SHARES: gl.constexpr, SPLIT: gl.constexpr):
 
 @gluon.jit
 def _load(
-    sources, rings, N: gl.constexpr, SHARES: gl.constexpr, SPLIT: gl.constexpr,
-    STEPS: gl.constexpr, LEAD: gl.constexpr,
-):  # fmt: skip
+    sources, rings, N: gl.constexpr, SHARES: gl.constexpr, SPLIT: gl.constexpr, STEPS: gl.constexpr
+):
     x, codes, scales = sources
     x_ring, code_ring, scale_ring, filled, emptied = rings
     STAGES: gl.constexpr = filled.shape[0]
@@ -47,17 +46,13 @@ def _load(
     TILES: gl.constexpr = code_ring.shape[2]
     WEIGHT_BYTES: gl.constexpr = STRIPS * codes.block_type.nbytes + scales.block_type.nbytes
 
-    steps_left = gl.cdiv(SHARES * SPLIT - gl.program_id(0), gl.num_programs(0)) * STEPS
     wait_for_previous_kernel(True)
+    let_next_kernel_start(True)
     slot, phase = 0, 1  # phase 1 of a fresh barrier counts as past, so the rings start empty
     for work in range(gl.program_id(0), SHARES * SPLIT, gl.num_programs(0)):
         first, end, part = _locate(work, N, SHARES, SPLIT)
         for step in range(part * STEPS, (part + 1) * STEPS):
             mbarrier.wait(emptied.index(slot), phase)
-            steps_left -= 1
-            # Only now, so that the next kernel's prefetch keeps memory busy while this one ends.
-            if steps_left < LEAD:
-                let_next_kernel_start(True)
             done = filled.index(slot)
             mbarrier.expect(done, x.block_type.nbytes + WEIGHT_BYTES)
             tma_load(scales, [first, step * (TILES * 8)], done, scale_ring.index(slot))
@@ -131,7 +126,7 @@ def _one_above_another(a, b):
 def stream_kernel(
     x, codes, scales, codes_ptr, scales_ptr, bias_ptr, out_ptr, M,
     N: gl.constexpr, K: gl.constexpr, STRIPS: gl.constexpr, SHARES: gl.constexpr,
-    SPLIT: gl.constexpr, STAGES: gl.constexpr, PREFETCH: gl.constexpr, LEAD: gl.constexpr,
+    SPLIT: gl.constexpr, STAGES: gl.constexpr, PREFETCH: gl.constexpr,
     REGISTERS: gl.constexpr, LOADER_REGISTERS: gl.constexpr,
 ):  # fmt: skip
     """TMA descriptors: x [K / 64, M, 64], codes [N / 16, K / 64, 128], scales [N / 16, K / 8]."""
@@ -151,7 +146,7 @@ def stream_kernel(
         [
             (_multiply, (pointers, rings, M, N, K, SHARES, SPLIT, STEPS, 0, STRIPS // 2)),
             (_multiply, (pointers, rings, M, N, K, SHARES, SPLIT, STEPS, STRIPS // 2, STRIPS)),
-            (_load, ((x, codes, scales), rings, N, SHARES, SPLIT, STEPS, LEAD)),
+            (_load, ((x, codes, scales), rings, N, SHARES, SPLIT, STEPS)),
         ],
         (4, 1),
         (REGISTERS, LOADER_REGISTERS),

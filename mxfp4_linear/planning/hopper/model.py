@@ -1,5 +1,6 @@
 """The modelled time of a plan on an H100. `benchmarks/fit_hopper_model.py` fits the constants."""
 
+import math
 from typing import NamedTuple
 
 from mxfp4_linear.planning.hopper import tiles
@@ -32,10 +33,10 @@ class Rates(NamedTuple):
 
 RATES = {
     tiles.DECODE: Rates(
-        launch=0.826, decode=10.9, multiply=0.39, least_tokens=29.6, overlap_loss=0.024,
-        step=0.00231, step_latency=0.398, load_latency=0.0544, cache_bytes=6.71, memory_bytes=0.299,
-        run_bytes=45.6, program=0.068, outputs=12.2, crowded=0.415, split=1.01, partials=1.81,
-        step_sharpness=1.83, sharpness=5.62,
+        launch=0.875, decode=4.29, multiply=0.219, least_tokens=32, overlap_loss=0.0872,
+        step=0.000625, step_latency=0.117, load_latency=0.143, cache_bytes=3.41, memory_bytes=0.299,
+        run_bytes=100, program=0.0511, outputs=29.3, crowded=0.382, split=0.973, partials=2.93,
+        step_sharpness=1, sharpness=3.79,
     ),
     tiles.STREAM: Rates(
         launch=2.13, decode=6.85, multiply=0.316, least_tokens=12.8, overlap_loss=0.837,
@@ -50,16 +51,22 @@ RATES = {
         step_sharpness=2.17, sharpness=3.31,
     ),
 }  # fmt: skip
+# The stream kernel is slow to start after a short kernel, which the fitted times do not show. In a
+# model that costs smaller weights more than they gain.
+_LEAST_STREAMED_BYTES = 40 << 20
 
 
 def cost(problem: Problem, plan: Plan) -> float:
+    is_small = problem.n * problem.k * tiles.BYTES_PER_WEIGHT < _LEAST_STREAMED_BYTES
+    if plan.path == tiles.STREAM and is_small:
+        return math.inf
     return modelled(problem, plan, RATES[plan.path])
 
 
 def modelled(problem: Problem, plan: Plan, rates: Rates) -> float:
     programs, room = tiles.programs(problem, plan), tiles.resident(problem, plan)
     per_processor = ceil_div(programs, tiles.MULTIPROCESSORS)
-    together = 1 if plan.path == tiles.STREAM else min(per_processor, room)
+    together = min(per_processor, room)
     rounds, rest = divmod(per_processor, together)
     a_step = rounds * _step(problem, plan, rates, together)
     a_step += _step(problem, plan, rates, rest) if rest else 0
@@ -69,7 +76,7 @@ def modelled(problem: Problem, plan: Plan, rates: Rates) -> float:
 
     weight_bytes = problem.n * problem.k * tiles.BYTES_PER_WEIGHT
     slowdown = 1 + rates.run_bytes / (8 * tiles.step_width(plan))
-    is_crowded = 2 * min(programs, together * tiles.MULTIPROCESSORS) > room * tiles.MULTIPROCESSORS
+    is_crowded = 2 * programs > room * tiles.MULTIPROCESSORS
     ahead = 0 if is_crowded and plan.split_k == 1 else tiles.PREFETCH_BYTES
     reading = max(weight_bytes - ahead, 0) / 1e6 * rates.memory_bytes * slowdown
     time = rates.launch + _soft_max(rates.sharpness, computing, reading)

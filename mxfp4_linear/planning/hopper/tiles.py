@@ -12,10 +12,9 @@ LOADER_REGISTERS = 40
 BYTES_PER_WEIGHT = 17 / 32
 # What a kernel asks L2 for before it may start. More delays its own first loads.
 PREFETCH_BYTES = 4 << 20
-# Above this, a stream kernel's programs end so far apart that the next kernel would put two of its
-# own on a multiprocessor that is already free. Then a program keeps its multiprocessor to itself.
-_LONG_STREAM_BYTES = 20 << 20
-_STREAM_REGISTERS = 80, 128  # at launch: with room for a second program, and without
+# For each thread: at launch, and in a warpgroup that multiplies. That leaves no room for a second
+# program. Given room, the next kernel would put two of its own on a multiprocessor that ends early.
+STREAM_REGISTERS = 128, 168
 
 
 def shares(problem: Problem, plan: Plan) -> int:
@@ -74,13 +73,9 @@ def pipeline_registers(plan: Plan) -> tuple[int, int]:
     return at_launch, (at_launch * (groups + 1) - LOADER_REGISTERS) // groups // 8 * 8
 
 
-def stream_registers(problem: Problem, plan: Plan) -> tuple[int, int]:
-    """For each thread of the stream kernel: at launch, and in a warpgroup that multiplies."""
-    at_launch = _STREAM_REGISTERS[resident(problem, plan) < 2]
-    return at_launch, (3 * at_launch - LOADER_REGISTERS) // 16 * 8
-
-
 def resident_by_registers(plan: Plan) -> int:
+    if plan.path == STREAM:
+        return REGISTERS // (32 * (plan.warps + 4) * STREAM_REGISTERS[0])
     if plan.path == PIPELINE:
         return REGISTERS // (32 * (plan.warps + 4) * pipeline_registers(plan)[0])
     return REGISTERS // (32 * plan.warps * registers(plan))
@@ -88,22 +83,16 @@ def resident_by_registers(plan: Plan) -> int:
 
 def resident(problem: Problem, plan: Plan) -> int:
     """Programs that fit on one multiprocessor at once."""
-    by_memory = SHARED_BYTES // shared_bytes(problem, plan)
-    if plan.path == STREAM:
-        is_long = problem.n * problem.k * BYTES_PER_WEIGHT > _LONG_STREAM_BYTES
-        return min(by_memory, 1 if is_long else 2)
-    return min(by_memory, resident_by_registers(plan))
+    return min(SHARED_BYTES // shared_bytes(problem, plan), resident_by_registers(plan))
 
 
-def stream_overlap(problem: Problem, plan: Plan) -> tuple[int, int]:
-    """For a stream kernel: the steps left to load when the next may start, and its own prefetch.
+def stream_prefetch(problem: Problem, plan: Plan) -> int:
+    """How many tiles of each strip the stream kernel's programs ask L2 for.
 
-    The prefetch, in tiles of each strip, should last from then until its first loads.
+    Twice the others' bytes: each starts as one of the kernel before ends, and has longer to wait.
     """
-    lead = 2 if plan.block_m == 8 else 1  # such steps are quick, and a launch takes as long
-    is_long_wait = lead == 2 or resident(problem, plan) < 2
     rows = problem.n * min(programs(problem, plan), MULTIPROCESSORS) / shares(problem, plan)
-    return lead, int(PREFETCH_BYTES * (1 + is_long_wait) / (rows * 64 * BYTES_PER_WEIGHT))
+    return int(2 * PREFETCH_BYTES / (rows * 64 * BYTES_PER_WEIGHT))
 
 
 def prefetch(problem: Problem, plan: Plan) -> tuple[int, int]:
