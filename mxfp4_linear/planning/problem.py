@@ -61,7 +61,7 @@ class Planner(Protocol):
         """Whether `plan`, which may come from a user's table, solves `problem` correctly."""
 
     def cost(self, problem: Problem, plan: Plan, /) -> float:
-        """Modelled microseconds."""
+        """Modelled microseconds; infinite for a plan that the tuner should not pick either."""
 
 
 def require_weight_shape(n: int, k: int) -> None:

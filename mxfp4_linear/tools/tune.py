@@ -1,5 +1,6 @@
 """Timing the plans that the cost model ranks best, and keeping the winners in a table."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -85,7 +86,8 @@ def tune(
 
 def shortlist(problem: Problem, family: Family, count: int) -> list[Plan]:
     """The model's choice, then its best of every kind, then its next best on varied tiles."""
-    ranking = planning.ranked(problem, family)
+    cost = planning.planner(family).cost
+    ranking = [plan for plan in planning.ranked(problem, family) if cost(problem, plan) < math.inf]
     tiles: Counter[tuple[object, ...]] = Counter()
     varied = []
     for plan in ranking:

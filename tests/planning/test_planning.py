@@ -169,7 +169,7 @@ def test_the_stream_kernel_is_not_given_what_it_cannot_read(change):
     assert not hopper.allows(replace(problem, **change), stream)
 
 
-def test_only_large_weights_are_streamed_unless_a_table_says_so():
+def test_only_large_weights_are_streamed():
     assert plan(16, 20000, 8192, "h100").path == "triton_stream"
     assert "triton_stream" not in {plan(16, n, 4096, "h100").path for n in range(1000, 19000, 999)}
 

@@ -116,3 +116,9 @@ def test_the_command_on_a_gpu(path):
         cli.main(["tune", "--shape=4,1000,3000", "--candidates=3", "--jobs=1", f"--output={path}"])
     use_table(path)
     assert plan(3, 1000, 3000, backends.detect(torch.device("cuda")).name).source == "table"
+
+
+@pytest.mark.parametrize(("n", "is_tried"), [(4096, False), (28672, True)])
+def test_hoppers_stream_kernel_is_tried_on_large_weights_only(n, is_tried):
+    plans = shortlist(Problem(16, n, 4096), devices.family_named("h100"), 12)
+    assert len(plans) == 12 and ("triton_stream" in {each.path for each in plans}) == is_tried

@@ -51,8 +51,8 @@ RATES = {
         step_sharpness=2.17, sharpness=3.31,
     ),
 }  # fmt: skip
-# The stream kernel is slow to start after a short kernel, which the fitted times do not show. In a
-# model that costs smaller weights more than they gain.
+# The stream kernel is slow to start after a short kernel, which times taken back to back do not
+# show. Inside a model, smaller weights lose more by that than they gain.
 _LEAST_STREAMED_BYTES = 40 << 20
 
 
