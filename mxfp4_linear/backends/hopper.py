@@ -1,6 +1,7 @@
 """NVIDIA Hopper: weights are decoded to bf16 in registers, on their way to the tensor cores."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -63,7 +64,6 @@ def _decode_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
 
 def _streaming_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
     m, share_strips, step_tiles = problem.m, plan.block_n // 16, tiles.step_width(plan) // 64
-    at_launch, multiplying = tiles.STREAM_REGISTERS
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
     x_block, x_strides = (step_tiles, plan.block_m, 64), (64, staged_width(problem), 1)
     tilings = (
@@ -71,19 +71,15 @@ def _streaming_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
         Tiling(torch.int32, (strips, k_tiles, 128), (1, step_tiles, 128)),
         Tiling(torch.int32, (strips, k_tiles * 8), (power_of_two(share_strips), step_tiles * 8)),
     )
-    kernel = TiledKernel(
-        stream_kernel, (min(tiles.programs(problem, plan), _multiprocessors()),), tilings,
+    return _ring_gemm(
+        problem, plan, stream_kernel, tilings,
         N=problem.n, K=problem.k, STRIPS=share_strips, SHARES=tiles.shares(problem, plan),
-        SPLIT=plan.split_k, STAGES=plan.stages, PREFETCH=tiles.stream_prefetch(problem, plan),
-        REGISTERS=multiplying, LOADER_REGISTERS=tiles.LOADER_REGISTERS,
-        num_warps=4, maxnreg=at_launch, launch_pdl=True,
+        SPLIT=plan.split_k, PREFETCH=tiles.stream_prefetch(problem, plan), launch_pdl=True,
     )  # fmt: skip
-    return lambda x, codes, scales, *rest: kernel(x, codes, scales, codes, scales, *rest, m)
 
 
 def _pipelined_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
     m, groups = problem.m, plan.warps // 4
-    at_launch, multiplying = tiles.pipeline_registers(plan)
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
     group_strips, step_tiles = plan.block_n // groups // 16, plan.block_k // 64
     x_shape = bf16_terms(problem) * m, staged_width(problem)
@@ -92,11 +88,20 @@ def _pipelined_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
         Tiling(torch.int32, (strips, k_tiles * words), (group_strips, step_tiles * words))
         for words in (128, 8)  # a tile's codes, and its scales
     ]
+    constants = _constants(problem, plan)
+    return _ring_gemm(problem, plan, pipeline_kernel, tilings, GROUPS=groups, **constants)
+
+
+def _ring_gemm(
+    problem: Problem, plan: Plan, function: Any, tilings: Sequence[Tiling], **constants: Any
+) -> steps.Gemm:
+    """A kernel whose programs stay resident, and are fed x, codes and scales by a loading warp."""
+    m, (at_launch, multiplying) = problem.m, tiles.ring_registers(plan)
+    room = _multiprocessors() * tiles.resident(problem, plan)
     kernel = TiledKernel(
-        pipeline_kernel,
-        (min(tiles.programs(problem, plan), _multiprocessors() * tiles.resident(problem, plan)),),
-        tilings, GROUPS=groups, REGISTERS=multiplying, LOADER_REGISTERS=tiles.LOADER_REGISTERS,
-        STAGES=plan.stages, num_warps=4, maxnreg=at_launch, **_constants(problem, plan),
+        function, (min(tiles.programs(problem, plan), room),), tilings,
+        STAGES=plan.stages, REGISTERS=multiplying, LOADER_REGISTERS=tiles.LOADER_REGISTERS,
+        num_warps=4, maxnreg=at_launch, **constants,
     )  # fmt: skip
     return lambda x, codes, scales, *rest: kernel(x, codes, scales, codes, scales, *rest, m)
 

@@ -62,7 +62,8 @@ def staging_to_bf16(
     """Run `gemm`, which takes bf16 [terms * m, width], after the kernel that makes that of x."""
     if not needs_staging(problem):
         return lambda x, codes, scales, bias, transform, out: gemm(x, codes, scales, bias, out)
-    m, width, terms = problem.m, staged_width(problem), bf16_terms(problem)
+    feed = bf16_feed(problem, gemm, pdl)
+    m, width, terms = problem.m, feed.width, feed.terms
     block_m, block_k = _transform_tile(problem.transform_block)
     if not many_tokens:  # latency counts, so the least that one program can take
         block_m, block_k = 16, max(problem.transform_block, 32)
@@ -75,13 +76,12 @@ def staging_to_bf16(
         )
         for per_block in (False, True)
     }  # fmt: skip
-    new_staged = allocator((terms * m, width), torch.bfloat16)
 
     def run(
         x: Tensor, codes: Tensor, scales: Tensor,
         bias: Tensor | None, transform: Tensor | None, out: Tensor,
     ) -> None:  # fmt: skip
-        staged = new_staged(x)
+        staged = feed.allocate(x)
         stage[transform is not None and transform.dim() == 3](x, transform, staged, m)
         gemm(staged, codes, scales, bias, out)
 

@@ -70,14 +70,19 @@ class TiledKernel(Kernel):
                 values += _encoded(encoder, arguments[index].data_ptr())
             return [*values, *arguments[count:]]
 
-        types = [name for tiling in self.tilings for name in tiling.argument_types()]
-        types += list(compiled.src.signature.values())[count:]
-        run = triton.runtime.driver.active.launcher_cls(
-            SimpleNamespace(signature=dict(enumerate(types))),
-            compiled.metadata._replace(tensordesc_meta=None),
-        )
-        launch = self._bind(compiled, run, encode(example))
+        encoded_types = tuple(name for tiling in self.tilings for name in tiling.argument_types())
+        launch = self._bind(compiled, _encoded_launcher(compiled, encoded_types), encode(example))
         return lambda arguments: launch(encode(arguments))
+
+
+@functools.cache
+def _encoded_launcher(compiled: Any, encoded_types: tuple[str, ...]) -> Any:
+    """Triton's launcher for descriptors that are encoded already. Every M of a kernel shares it."""
+    others = list(compiled.src.signature.values())[len(compiled.metadata.tensordesc_meta) :]
+    return triton.runtime.driver.active.launcher_cls(
+        SimpleNamespace(signature=dict(enumerate([*encoded_types, *others]))),
+        compiled.metadata._replace(tensordesc_meta=None),
+    )
 
 
 @functools.lru_cache(maxsize=_KEPT_ENCODINGS)

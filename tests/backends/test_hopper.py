@@ -205,10 +205,10 @@ def test_graphs_and_streams_share_no_workspace():
 
 
 @pytest.mark.parametrize("activations", ["bf16", "mxfp4"])
-@pytest.mark.parametrize("m", [2, 16, 32, 200])
-def test_a_kernel_that_starts_early_waits_for_its_input(activations, m):
-    layer = Workload(4096, 4096, "cuda", activations).layer
-    x = torch.randn(m, 4096, device="cuda").bfloat16()
+@pytest.mark.parametrize(("m", "size"), [*((m, 4096) for m in (2, 16, 32, 200)), (16, 12288)])
+def test_a_kernel_that_starts_early_waits_for_its_input(activations, m, size):
+    layer = Workload(size, size, "cuda", activations).layer  # the larger one is streamed
+    x = torch.randn(m, size, device="cuda").bfloat16()
 
     def chain(between):
         y = x

@@ -83,7 +83,7 @@ def _multiply(
         # A sum for each strip, since a tensor's sizes must be powers of two.
         sums = ()
         for _ in gl.static_range(FIRST, END):
-            sums += (gl.zeros((4, 16, BM), gl.float32, PRODUCT),)
+            sums += (gl.zeros((4, 16, BM), gl.float32, PRODUCT),)  # type: ignore[assignment]
         for _step in range(STEPS):
             mbarrier.wait(filled.index(slot), phase)
             x = load_x_fragments(x_ring.index(slot), PRODUCT)
@@ -91,7 +91,7 @@ def _multiply(
             for i in gl.static_range(FIRST, END):
                 scales = scale_ring.index(slot).slice(i, 1)
                 w = decode_strip(code_ring.index(slot * STRIPS + i), scales, PRODUCT)
-                added += (mma_v2(w, x, sums[i - FIRST]),)
+                added += (mma_v2(w, x, sums[i - FIRST]),)  # type: ignore[assignment]
             sums = added
             tl.debug_barrier()  # one thread arrives for all four warps
             mbarrier.arrive(emptied.index(slot))

@@ -12,9 +12,6 @@ LOADER_REGISTERS = 40
 BYTES_PER_WEIGHT = 17 / 32
 # What a kernel asks L2 for before it may start. More delays its own first loads.
 PREFETCH_BYTES = 4 << 20
-# For each thread: at launch, and in a warpgroup that multiplies. That leaves no room for a second
-# program. Given room, the next kernel would put two of its own on a multiprocessor that ends early.
-STREAM_REGISTERS = 128, 168
 
 
 def shares(problem: Problem, plan: Plan) -> int:
@@ -64,8 +61,12 @@ def registers(plan: Plan) -> int:
     return 32 + plan.block_n * (2 * plan.block_m + plan.block_k) // (64 * plan.warps)
 
 
-def pipeline_registers(plan: Plan) -> tuple[int, int]:
-    """For each thread of the pipeline: at launch, and in a warpgroup that multiplies."""
+def ring_registers(plan: Plan) -> tuple[int, int]:
+    """For each thread of a stream or pipeline: at launch, and in a warpgroup that multiplies."""
+    if plan.path == STREAM:
+        # Too many for a second program. Given room, the next kernel would put two of its own on a
+        # multiprocessor that ends early.
+        return 128, 168
     groups = plan.warps // 4
     at_launch = ceil_div(groups * (registers(plan) + 16) + LOADER_REGISTERS, 8 * (groups + 1)) * 8
     at_launch = max(at_launch, plan.block_m // 2 + 32)  # ptxas checks wgmma against this
@@ -74,11 +75,9 @@ def pipeline_registers(plan: Plan) -> tuple[int, int]:
 
 
 def resident_by_registers(plan: Plan) -> int:
-    if plan.path == STREAM:
-        return REGISTERS // (32 * (plan.warps + 4) * STREAM_REGISTERS[0])
-    if plan.path == PIPELINE:
-        return REGISTERS // (32 * (plan.warps + 4) * pipeline_registers(plan)[0])
-    return REGISTERS // (32 * plan.warps * registers(plan))
+    if plan.path == DECODE:
+        return REGISTERS // (32 * plan.warps * registers(plan))
+    return REGISTERS // (32 * (plan.warps + 4) * ring_registers(plan)[0])
 
 
 def resident(problem: Problem, plan: Plan) -> int:
