@@ -5,6 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from mxfp4_linear.tools.eval import Evaluation
+from mxfp4_linear.tools.plots.saving import save
 
 
 def plot_errors(evaluation: Evaluation, path: Path) -> None:
@@ -15,4 +16,4 @@ def plot_errors(evaluation: Evaluation, path: Path) -> None:
     axes.bar(range(len(evaluation.error_by_layer)), evaluation.error_by_layer)
     axes.set(xlabel="decoder layer", ylabel="relative error of its output")
     axes.set_title(f"KL {evaluation.kl:.3f} with {', '.join(evaluation.activations)} activations")
-    figure.savefig(path, dpi=150)
+    save(figure, path, dpi=150)

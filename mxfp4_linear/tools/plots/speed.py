@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from mxfp4_linear.tools.bench import BF16, OURS, READ_FLOOR, Row
+from mxfp4_linear.tools.plots.saving import save
 
 _COLUMNS = 2
 
@@ -39,7 +40,7 @@ def plot_speed(rows: Sequence[Row], path: str | os.PathLike[str], device_name: s
         axes.set(title=f"N={n}, K={k}", xlabel="M (tokens)", ylabel="speed over bf16", ylim=0)
     figure.axes[0].legend(fontsize="small")
     figure.suptitle(device_name, parse_math=False)
-    figure.savefig(path, dpi=110)
+    save(figure, path, dpi=110)
 
 
 def _limit(row: Row, rows: Sequence[Row]) -> float:
