@@ -137,7 +137,7 @@ def _prepare(
     def forward(
         x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, transform: Tensor | None
     ) -> Tensor:
-        if gpu is not None and gpu != torch.cuda.current_device():
+        if gpu is not None and gpu != torch._C._cuda_getDevice():
             with torch.cuda.device(gpu):
                 return forward(x, codes, scales, bias, transform)
         if not x.is_contiguous() or x.data_ptr() % 16:

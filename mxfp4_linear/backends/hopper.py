@@ -54,12 +54,10 @@ def _constants(problem: Problem, plan: Plan) -> dict[str, Any]:
 
 
 def _decode_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
-    m = problem.m
-    kernel = Kernel(
+    return Kernel(
         decode_kernel, (tiles.programs(problem, plan),),
-        WIDTH=staged_width(problem), num_warps=plan.warps, **_constants(problem, plan),
+        M=problem.m, WIDTH=staged_width(problem), num_warps=plan.warps, **_constants(problem, plan),
     )  # fmt: skip
-    return lambda *operands: kernel(*operands, m)
 
 
 def _streaming_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
@@ -103,7 +101,7 @@ def _ring_gemm(
         STAGES=plan.stages, REGISTERS=multiplying, LOADER_REGISTERS=tiles.LOADER_REGISTERS,
         num_warps=4, maxnreg=at_launch, **constants,
     )  # fmt: skip
-    return lambda x, codes, scales, *rest: kernel(x, codes, scales, codes, scales, *rest, m)
+    return lambda x, codes, scales, bias, y: kernel(x, codes, scales, codes, scales, bias, y, m)
 
 
 def _multiprocessors() -> int:

@@ -1,5 +1,7 @@
 """Launching a Triton kernel with little host work."""
 
+import copy
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +15,7 @@ from torch import Tensor
 from triton.runtime.jit import JITCallable
 
 Launch = Callable[[Sequence[Any]], None]
+Encoder = Callable[[int], list[Any]]  # from a tensor's address
 
 _compiled_only: ContextVar[list[Any] | None] = ContextVar("compiled_only", default=None)
 
@@ -47,22 +50,53 @@ class Kernel:
     def _launcher(self, compiled: Any, example: Sequence[Any]) -> Launch:
         return self._bind(compiled, compiled.run, example)
 
-    def _bind(self, compiled: Any, run: Callable[..., None], example: Sequence[Any]) -> Launch:
+    def _bind(
+        self, compiled: Any, launcher: Any, example: Sequence[Any], encoders: Sequence[Encoder] = ()
+    ) -> Launch:
+        """`encoders` are for the first arguments, each of which stands for several values."""
         driver = triton.runtime.driver.active
         current_stream, device = driver.get_current_stream, driver.get_current_device()
         constants = [self.keywords[n] for n in self.function.arg_names if n in self.keywords]
-        grid = self.grid
-        handles = compiled.function, compiled.packed_metadata, None, None, None  # and no hooks
+        on_stream = functools.cache(functools.partial(_entry_point, launcher, compiled, self.grid))
         # Given a tensor, Triton asks the GPU's driver about its address on every launch.
         pointers = [i for i, a in enumerate(example) if isinstance(a, Tensor) and a.is_cuda]
+        pointers = [i for i in pointers if i >= len(encoders)]
+        last_first = [*enumerate(encoders)][::-1]
 
         def launch(arguments: Sequence[Any]) -> None:
             values = [*arguments, *constants]
             for i in pointers:
                 values[i] = values[i].data_ptr()
-            run(*grid, current_stream(device), *handles, *values)
+            for i, encoder in last_first:
+                values[i : i + 1] = encoder(values[i].data_ptr())
+            call, takes_a_tuple = on_stream(current_stream(device))
+            if takes_a_tuple:
+                call(tuple(values))
+            else:
+                call(*values)
 
         return launch
+
+
+def _entry_point(
+    launcher: Any, compiled: Any, grid: tuple[int, ...], stream: int
+) -> tuple[Callable[..., None], bool]:
+    """What lacks only the kernel's arguments, and whether it takes those as one tuple.
+
+    Triton's launcher takes longer than the C function that it calls, whose parameters differ
+    between releases and vendors. So it is watched once, and then that function is called alike.
+    """
+    settings = *grid, stream, compiled.function, compiled.packed_metadata, None, None, None
+    # Instrumented kernels get new scratch memory on each launch.
+    scratch = any(getattr(launcher, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
+    if hasattr(launcher, "launch") and not scratch:
+        watched, argument = copy.copy(launcher), object()
+        passed: list[Any] = []
+        watched.launch = lambda *values: passed.extend(values)
+        watched(*settings, argument)
+        if (last := passed.pop()) in (argument, (argument,)):
+            return functools.partial(launcher.launch, *passed), last is not argument
+    return functools.partial(launcher, *settings), False
 
 
 @contextmanager

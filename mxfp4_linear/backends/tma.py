@@ -8,7 +8,7 @@ import functools
 import inspect
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,11 +17,9 @@ import triton
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from mxfp4_linear.backends.launch import Kernel, Launch
+from mxfp4_linear.backends.launch import Encoder, Kernel, Launch
 
 _KEPT_ENCODINGS = 16384  # a layer has two for each tile that it uses, and each x has one
-
-_Encoder = Callable[[int], list[Any]]
 
 
 class Tiling(NamedTuple):
@@ -60,19 +58,10 @@ class TiledKernel(Kernel):
         return [*described, *arguments[len(described) :]]
 
     def _launcher(self, compiled: Any, example: Sequence[Any]) -> Launch:
-        count = len(self.tilings)
         pairs = zip(self.tilings, compiled.metadata.tensordesc_meta, strict=True)
         encoders = [_encoder(tiling, json.dumps(settings)) for tiling, settings in pairs]
-
-        def encode(arguments: Sequence[Any]) -> list[Any]:
-            values = []
-            for index, encoder in enumerate(encoders):
-                values += _encoded(encoder, arguments[index].data_ptr())
-            return [*values, *arguments[count:]]
-
         encoded_types = tuple(name for tiling in self.tilings for name in tiling.argument_types())
-        launch = self._bind(compiled, _encoded_launcher(compiled, encoded_types), encode(example))
-        return lambda arguments: launch(encode(arguments))
+        return self._bind(compiled, _encoded_launcher(compiled, encoded_types), example, encoders)
 
 
 @functools.cache
@@ -86,16 +75,18 @@ def _encoded_launcher(compiled: Any, encoded_types: tuple[str, ...]) -> Any:
 
 
 @functools.lru_cache(maxsize=_KEPT_ENCODINGS)
-def _encoder(tiling: Tiling, settings_json: str) -> _Encoder:
+def _encoder(tiling: Tiling, settings_json: str) -> Encoder:
     """One for all kernels that read such a tensor, so that they share its encodings."""
     from triton.backends.nvidia.driver import make_tensordesc_arg
 
     settings = json.loads(settings_json)
     # After 3.6, Triton added a parameter that NVIDIA's encoding does not use.
     unused = [None] * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
-    return lambda address: make_tensordesc_arg(tiling.describe(address), settings, *unused)
+    return functools.partial(
+        _encoded, lambda address: make_tensordesc_arg(tiling.describe(address), settings, *unused)
+    )
 
 
 @functools.lru_cache(maxsize=_KEPT_ENCODINGS)
-def _encoded(encoder: _Encoder, address: int) -> list[Any]:
+def _encoded(encoder: Encoder, address: int) -> list[Any]:
     return encoder(address)

@@ -8,7 +8,8 @@ int argument_count, argument_sizes[64], encodings;  // the first two are the cal
 unsigned char launched[4096];
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **arguments, void **x) {
-  unsigned shape[] = {config->gridDimX, config->blockDimX, config->sharedMemBytes, config->numAttrs};
+  unsigned shape[] = {config->gridDimX, config->blockDimX, config->sharedMemBytes, config->numAttrs,
+                      (uintptr_t)config->hStream};
   unsigned char *end = (unsigned char *)memcpy(launched, shape, sizeof shape) + sizeof shape;
   for (int i = 0; i < argument_count; end += argument_sizes[i++])
     memcpy(end, arguments[i], argument_sizes[i]);

@@ -34,7 +34,7 @@ def test_later_launches_pass_the_bytes_of_the_first_and_encode_nothing_again(old
 
 
 class RecordingDriver(CompilingDriver):
-    launcher_cls = nvidia.CudaLauncher
+    launcher_cls, stream = nvidia.CudaLauncher, 0
 
     def __init__(self, library):
         super().__init__(90)
@@ -50,11 +50,14 @@ class RecordingDriver(CompilingDriver):
         }
         triton.knobs.runtime.kernel_load_start_hook = self.learn_arguments
 
+    def get_current_stream(self, device):
+        return self.stream
+
     def learn_arguments(self, module, function, name, files, key):
         ptx = Path(files[f"{name}.ptx"]).read_text()
         found = re.findall(rf"\.param .*?\.[bu](\d+) .*{name}_param_\d+(?:\[(\d+)\])?,?\n", ptx)
         sizes = [int(bits) // 8 * int(count or 1) for bits, count in found]
-        assert sizes.count(128) == 3
+        assert sizes.count(128) == (0 if name == "decode_kernel" else 3)
         (ctypes.c_int * 64).in_dll(self.libcuda, "argument_sizes")[: len(sizes)] = sizes
         ctypes.c_int.in_dll(self.libcuda, "argument_count").value = len(sizes)
 
@@ -73,14 +76,19 @@ def compare_launches(library):
     x, other_x, bias, out = (torch.empty(8, dtype=torch.bfloat16) for _ in range(4))
     codes, scales = (torch.empty(8, dtype=torch.int32) for _ in range(2))
     rest = codes, scales, bias, None, out
-    for path in hopper.STREAM, hopper.PIPELINE:
-        plan = replace(next(tile for tile in hopper.TILES if tile.path == path), stages=3)
+    for path in hopper.DECODE, hopper.STREAM, hopper.PIPELINE:
+        tile = next(tile for tile in hopper.TILES if tile.path == path)
+        plan = replace(tile, stages=hopper.STAGES[path][0])
         run = backend.runner(problem, plan)
         by_triton, _ = driver.record(run, (x, *rest))
+        assert driver.record(run, (x, *rest))[0] == by_triton
         assert driver.record(run, (x, *rest)) == (by_triton, 0)
         moved, encoded = driver.record(run, (other_x, *rest))
-        assert moved != by_triton and encoded == 1
+        assert moved != by_triton and encoded == (path != hopper.DECODE)
         assert moved == driver.record(backend.runner(problem, plan), (other_x, *rest))[0]
+        driver.stream += 8
+        elsewhere, _ = driver.record(run, (x, *rest))
+        assert by_triton != elsewhere == driver.record(backend.runner(problem, plan), (x, *rest))[0]
 
 
 if __name__ == "__main__":
