@@ -132,7 +132,7 @@ def _prepare(
     _require_matching_operands(spec, device, weight_device, bias, transform)
     m, new_output = math.prod(shape[:-1]), allocator((*shape[:-1], n), dtype)
     run = _runner(describe(spec, m, dtype, device, like(bias), like(transform)), spec.target)
-    is_matrix, gpu = len(shape) == 2, device.index if device.type == "cuda" else None
+    gpu = device.index if device.type == "cuda" else None
 
     def forward(
         x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, transform: Tensor | None
@@ -143,10 +143,7 @@ def _prepare(
         if not x.is_contiguous() or x.data_ptr() % 16:
             x = x.clone(memory_format=torch.contiguous_format)
         y = new_output(x)
-        if is_matrix:
-            run(x, codes, scales, bias, transform, y)
-        else:
-            run(x.view(m, k), codes, scales, bias, transform, y.view(m, n))
+        run(x, codes, scales, bias, transform, y)
         return y
 
     return forward
@@ -170,6 +167,7 @@ def _runner(problem: Problem, family: devices.Family) -> Runner:
         x: Tensor, codes: Tensor, scales: Tensor,
         bias: Tensor | None, transform: Tensor | None, out: Tensor,
     ) -> None:  # fmt: skip
+        x, out = x.view(problem.m, -1), out.view(problem.m, -1)
         for piece, out_piece in zip(x.split(rows), out.split(rows), strict=True):
             runners[len(piece)](piece, codes, scales, bias, transform, out_piece)
 

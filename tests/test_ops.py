@@ -47,6 +47,7 @@ def test_long_inputs_are_cut_into_launches(m, monkeypatch):
     monkeypatch.setattr(ops, "_LAUNCH_ELEMENTS", 256 * 400)
     tokens = Workload(41, 70, "cpu", bias=True).tokens(m)
     tokens.check(tokens.workload.layer(tokens.x))
+    tokens.check(tokens.workload.layer(tokens.x.view(2, -1, 70)).view(m, 41))
 
 
 def test_a_backend_gets_aligned_contiguous_rows(monkeypatch):

@@ -37,6 +37,7 @@ class CpuBackend(Backend):
             x: Tensor, codes: Tensor, scales: Tensor,
             bias: Tensor | None, transform: Tensor | None, out: Tensor,
         ) -> None:  # fmt: skip
+            x, out = x.view(problem.m, -1), out.view(problem.m, -1)
             with torch.autocast("cpu", enabled=False):
                 rounded = [
                     reference.round_activations(rows, problem.activations, transform)

@@ -66,7 +66,7 @@ def test_every_tile_edge(any_cpu, dtype, activations):
 
 
 def test_a_weight_of_several_slow_tiles(any_cpu):
-    assert_follows_contract(make_layer(600, 4096), torch.randn(2, 4096))
+    assert_follows_contract(make_layer(600, 4096), torch.randn(2, 3, 4096))
 
 
 @pytest.mark.parametrize("shape", [(2, 2), (32, 32), (128, 128), (24, 16, 16), (12, 32, 32)])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from mxfp4_linear import planning
 from mxfp4_linear.backends.amd.asm import kernel_name
 from mxfp4_linear.planning import Problem
 from mxfp4_linear.planning.amd import asm
@@ -63,3 +64,11 @@ def test_without_bias_or_padding_it_writes_the_result_itself(gpu):
     case = Case(33, 128, 256)
     case.run(case.layer(), plans.asm())
     assert [launch.name for launch in gpu.launches[-2:]] == ["quantize_kernel", "aiter_32x128"]
+
+
+@pytest.mark.parametrize("n", [128, 100])
+def test_leading_dimensions(gpu, monkeypatch, n):
+    monkeypatch.setattr(planning, "choose", lambda problem, family: plans.asm())
+    case = Case(33, n, 256)
+    y = case.layer()(case.x.view(3, 11, 256))
+    assert y.shape == (3, 11, n) and not case.wrong(y.view(33, n), plans.asm().path)

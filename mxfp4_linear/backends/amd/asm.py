@@ -33,7 +33,7 @@ def gemm(problem: Problem, plan: Plan) -> steps.Gemm:
     fp4, e8m0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu  # older releases refuse uint8
 
     def run(x: Any, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        product = out if width == n else out.new_empty(m, width)
+        product = out.view(m, n) if width == n else out.new_empty(m, width)
         # Its split-K would sum with bf16 atomics, in an order that changes from run to run.
         gemm_a4w4_asm(
             x[0].view(fp4), codes.view(fp4), x[1].view(e8m0), scales.view(e8m0), product, name,
