@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -100,6 +101,20 @@ def measure(llm, steps):
     return figures | {"weights GiB": weights / 2**30}
 
 
+def graph_milliseconds(llm, batch, replays=200):
+    """A decode step's graph replayed back to back: its time where the host cannot hold it up."""
+    graph_type = torch.cuda.CUDAGraph
+    with patch.object(graph_type, "replay", autospec=True, side_effect=graph_type.replay) as replay:
+        generate(llm, batch, 32, 16)
+    graph = statistics.mode(call.args[0] for call in replay.call_args_list)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(replays):
+        graph.replay()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / replays
+
+
 def outputs_match(hosts):
     got = {name: host.run(log_probabilities) for name, host in hosts.items()}
     expected, met = got.pop("stock"), True
@@ -157,7 +172,11 @@ def main():
         match = outputs_match(hosts)
         if arguments.pause:
             input("Press Enter when the GPU is free.\n")
-        return is_fast_enough(hosts, 4 if rehearse else 256) and match
+        met = is_fast_enough(hosts, 4 if rehearse else 256)
+        for batch, name in itertools.product(() if rehearse else (1, 16), hosts):
+            milliseconds = hosts[name].run(graph_milliseconds, batch)
+            print(f"decode graph alone, batch {batch:<3}{name:<15}{milliseconds:7.3f} ms")
+        return met and match
 
 
 if __name__ == "__main__":
