@@ -58,6 +58,13 @@ def test_every_tile_on_a_ragged_and_a_long_shape(tile, n, k, split_k):
             run(tokens, plan)
 
 
+@pytest.mark.parametrize("tile", [t for t in hopper.TILES if t.block_m >= 128], ids=tile_name)
+def test_several_bands_of_tokens_of_which_the_last_is_short(tile):
+    plan = replace(tile, split_k=3 if can_split(tile) else 1, stages=hopper.STAGES[tile.path][0])
+    for m in 1025, 2700:
+        run(workload_of(1000, 2920).tokens(m), plan)
+
+
 @pytest.mark.parametrize("tile", STREAM_TILES, ids=tile_name)
 def test_shares_that_differ_by_a_strip_and_end_inside_one(tile):
     n = 2 * hopper.tiles.MULTIPROCESSORS * tile.block_n - 1001

@@ -97,7 +97,7 @@ def decode_kernel(
     prefetch_weights(
         codes_ptr, scales_ptr, threads, M, N, K, BM, BN, SPLIT, STEPS * STEP_TILES, PREFETCH, AHEAD
     )
-    tile_m, tile_n, part = locate(gl.program_id(0), M, BM, SPLIT)
+    tile_m, tile_n, part = locate(gl.program_id(0), M, N, BM, BN, SPLIT)
     first_tile = part * (STEPS * STEP_TILES)
     SCALES: gl.constexpr = scale_layout(BN // 16 * WARPS, BK // 8, WARPS)
     code_places = _word_places(codes_ptr, tile_n, first_tile, N, K, BN, BK, 128, code_layout(WARPS))

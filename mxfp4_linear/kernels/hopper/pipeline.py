@@ -34,7 +34,7 @@ def _decode(codes_buffer, scales_buffer, PRODUCT: gl.constexpr):
 
 
 @gluon.jit
-def _load(sources, rings, M, pieces, SPLIT: gl.constexpr, STEPS: gl.constexpr):
+def _load(sources, rings, M, pieces, SPLIT: gl.constexpr, STEPS: gl.constexpr, N: gl.constexpr):
     x, codes, scales = sources
     x_ring, code_ring, scale_ring, filled, emptied = rings
     BM: gl.constexpr = x.block_type.shape[0]
@@ -49,7 +49,7 @@ def _load(sources, rings, M, pieces, SPLIT: gl.constexpr, STEPS: gl.constexpr):
     let_next_kernel_start(True)
     slot, phase = 0, 1  # phase 1 of a fresh barrier counts as past, so the rings start empty
     for work in range(gl.program_id(0), pieces, gl.num_programs(0)):
-        tile_m, tile_n, part = locate(work, M, BM, SPLIT)
+        tile_m, tile_n, part = locate(work, M, N, BM, GROUPS * STRIPS * 16, SPLIT)
         for step in range(part * STEPS, (part + 1) * STEPS):
             mbarrier.wait(emptied.index(slot), phase)
             done = filled.index(slot)
@@ -94,7 +94,7 @@ def _multiply(
             tl.debug_barrier()  # one thread arrives for all four warps
             mbarrier.arrive(emptied.index(slot))
             slot, phase = advance(slot, phase, STAGES)
-        tile_m, tile_n, part = locate(work, M, BM, SPLIT)
+        tile_m, tile_n, part = locate(work, M, N, BM, GROUPS * ROWS, SPLIT)
         first_feature = (tile_n * GROUPS + GROUP) * ROWS
         _store(out_ptr, acc * factor, bias_ptr, tile_m * BM, first_feature, part, M, N)
 
@@ -141,7 +141,7 @@ def pipeline_kernel(
         [
             (_multiply, (pointers, rings, M, pieces, SPLIT, STEPS, N, K, job))
             if job < GROUPS
-            else (_load, (sources, rings, M, pieces, SPLIT, STEPS))
+            else (_load, (sources, rings, M, pieces, SPLIT, STEPS, N))
             for job in (0, 1, 2, 3, 4)[: GROUPS + 1]
         ],
         (4, 4, 4, 1)[4 - GROUPS :],

@@ -7,6 +7,10 @@ and four multiplications.
 import triton
 import triton.language as tl
 
+# Work goes through all of N for this many tokens at a time. The programs that run at once then
+# share the fewest bytes of x and weights, and L2 keeps them.
+_BAND_TOKENS = tl.constexpr(1024)
+
 # $8: a word of codes. $9: two bf16 scales, for the fragment's top and bottom row.
 _DECODE = tl.constexpr("""{
     .reg .b32 a, b, c, d, m, top, bottom;
@@ -81,10 +85,15 @@ def output_factor(scales_ptr, N: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
-def locate(work, M, BM: tl.constexpr, SPLIT: tl.constexpr):
+def locate(work, M, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, SPLIT: tl.constexpr):
     """The (tile of M, tile of N, part of K) of a numbered piece of work."""
-    tile = work // SPLIT
-    return tile % tl.cdiv(M, BM), tile // tl.cdiv(M, BM), work % SPLIT
+    tile, top, height = work // SPLIT, 0, tl.cdiv(M, BM)
+    if BM >= 128:  # shorter tiles serve few tokens, where each instruction before a load counts
+        BAND: tl.constexpr = _BAND_TOKENS // BM
+        BAND_TILES: tl.constexpr = BAND * ((N + BN - 1) // BN)
+        tile, top = tile % BAND_TILES, tile // BAND_TILES * BAND
+        height = tl.minimum(height - top, BAND)
+    return top + tile % height, tile // height, work % SPLIT
 
 
 @triton.jit
@@ -95,7 +104,7 @@ def prefetch_weights(
 ):  # fmt: skip
     """The first AHEAD programs ask L2 for PREFETCH tiles of each of their strips."""
     if PREFETCH > 0:
-        tile_m, tile_n, part = locate(tl.program_id(0), M, BM, SPLIT)
+        tile_m, tile_n, part = locate(tl.program_id(0), M, N, BM, BN, SPLIT)
         count = tl.where((tile_m == 0) & (tl.program_id(0) < AHEAD), min(PREFETCH, PART_TILES), 0)
         first = tile_n * (BN // 16)
         end = tl.minimum(first + BN // 16, (N + 15) // 16)
