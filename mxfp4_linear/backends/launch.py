@@ -86,6 +86,7 @@ def _entry_point(
     Triton's launcher takes longer than the C function that it calls, whose parameters differ
     between releases and vendors. So it is watched once, and then that function is called alike.
     """
+    # The Nones turn off Triton's launch hooks.
     settings = *grid, stream, compiled.function, compiled.packed_metadata, None, None, None
     # Instrumented kernels get new scratch memory on each launch.
     scratch = any(getattr(launcher, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))

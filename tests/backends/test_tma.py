@@ -81,7 +81,8 @@ def compare_launches(library):
         plan = replace(tile, stages=hopper.STAGES[path][0])
         run = backend.runner(problem, plan)
         by_triton, _ = driver.record(run, (x, *rest))
-        assert driver.record(run, (x, *rest))[0] == by_triton
+        descriptors = 0 if path == hopper.DECODE else 3  # encoded by our first launch alone
+        assert driver.record(run, (x, *rest)) == (by_triton, descriptors)
         assert driver.record(run, (x, *rest)) == (by_triton, 0)
         moved, encoded = driver.record(run, (other_x, *rest))
         assert moved != by_triton and encoded == (path != hopper.DECODE)
