@@ -49,6 +49,15 @@ def linear(
     return y
 
 
+def autocast(x: Tensor) -> Tensor:
+    """`x` as nn.Linear would take it under torch.autocast."""
+    kind = x.device.type
+    is_cast = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
+    return (
+        x.to(torch.get_autocast_dtype(kind)) if is_cast and torch.is_autocast_enabled(kind) else x
+    )
+
+
 def warm_up(
     codes: Tensor,
     scales: Tensor,

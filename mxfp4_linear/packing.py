@@ -9,8 +9,7 @@ from mxfp4_linear import backends
 from mxfp4_linear.backends.base import EVERY_PATH
 from mxfp4_linear.notices import info_once, warn_once
 from mxfp4_linear.planning import devices
-from mxfp4_linear.planning.problem import require_weight_shape
-from weight_tools.codec import MXFP4Tensor
+from weight_tools.codec import MXFP4Tensor, require_weight_shape
 
 
 @dataclass(frozen=True)

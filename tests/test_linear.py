@@ -2,10 +2,11 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load, save
+from safetensors.torch import load, load_file, load_model, save, save_model
 
 from mxfp4_linear import MXFP4Linear
 from tests import oracle
@@ -165,7 +166,7 @@ def test_the_state_dict_is_plain_and_moves_between_devices(device):
     layer, check = make(50, 100, device)
     state = load(save(layer.state_dict()))
     assert {name: (*t.shape,) for name, t in state.items()} == {
-        "mxfp4_format": (3,), "weight_packed": (50, 64), "weight_scale": (50, 4), "bias": (50,),
+        "mxfp4_format": (5,), "weight_packed": (50, 64), "weight_scale": (50, 4), "bias": (50,),
     }  # fmt: skip
     for target in "cpu", device:
         other, _ = make(50, 100, target)
@@ -193,7 +194,10 @@ def test_a_version_1_state_dict_opens():
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("mxfp4_format", torch.tensor([2, 4, 40]), "format version 1, not 2"),
+        ("mxfp4_format", torch.tensor([3, 4, 40]), "format versions 1 and 2, not 3"),
+        ("mxfp4_format", torch.tensor([2, 4, 40, 3, 0]), "activations, number 3, are unknown"),
+        ("mxfp4_format", torch.tensor([2, 4, 40, 0, 1]), "made for a transform"),
+        ("transform", torch.full((8, 8), torch.nan), "transform holds non-finite"),
         ("mxfp4_format", torch.tensor([1, 4, 41]), r"stored weight is \[4, 41\]"),
         ("weight_scale", torch.full((4, 2), 255, dtype=torch.uint8), "non-finite"),
         ("weight_packed", torch.zeros(4, 20, dtype=torch.uint8), r"must be uint8 \[4, 32\]"),
@@ -205,6 +209,82 @@ def test_a_bad_state_dict_is_refused_and_nothing_is_lost(key, value, message):
         layer.load_state_dict(make(4, 40)[0].state_dict() | {key: value})
     x = tokens(2, 40)
     check(layer(x), x)
+
+
+def test_a_stored_version_1_state_dict_gives_what_it_gave():
+    state = load_file(Path(__file__).with_name("stored_state_dicts") / "linear-v1.safetensors")
+    x, y = state.pop("x"), state.pop("y")
+    layer, _ = make(10, 64, dtype=torch.float32, activations="mxfp8")
+    layer.load_state_dict(state)
+    torch.testing.assert_close(layer(x), y)
+
+
+def test_only_a_layer_on_auto_takes_the_stored_activations(device):
+    automatic, explicit = make(8, 64)[0], make(8, 64, activations="bf16")[0]
+    x = tokens(3, 64, device=device)
+    for activations in "mxfp4", "mxfp8":
+        source, check = make(8, 64, activations=activations)
+        for layer in automatic, explicit:
+            layer.load_state_dict(source.state_dict())
+        check(automatic.to(device)(x), x)
+        assert (automatic.activations, explicit.activations) == (activations, "bf16")
+
+
+@pytest.mark.parametrize("n", [64, 70])
+def test_safetensors_saves_padded_layers_and_shared_transforms(device, n, tmp_path):
+    def model():
+        first, second = (make(n, 64, device, transform="hadamard")[0] for _ in range(2))
+        second.transform = first.transform
+        return torch.nn.ModuleList([first, second])
+
+    saved, loaded, x = model(), model(), tokens(2, 64, device=device)
+    save_model(saved, tmp_path / "model.safetensors")
+    load_model(loaded, tmp_path / "model.safetensors")
+    assert all(torch.equal(a(x), b(x)) for a, b in zip(saved, loaded, strict=True))
+
+
+def test_a_memory_format_leaves_the_packed_weight_alone(device):
+    layer, check = make(64, 128)
+    x = tokens(3, 128, device=device)
+    for _ in range(2):  # while it moves, and where it is
+        check(layer.to(device, memory_format=torch.channels_last)(x), x)
+
+
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rule", ["even", "search"])
+def test_torchs_default_dtype_changes_nothing(device, default, rule):
+    linear, x = torch.nn.Linear(64, 20, device=device), torch.randn(3, 64, device=device)
+
+    def results():
+        layer = MXFP4Linear.from_linear(linear, "mxfp4", rule, "hadamard")
+        return layer(x), layer.dequantize(), layer.weight.clone()
+
+    expected = results()
+    torch.set_default_dtype(default)
+    try:
+        found = results()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_casts_the_input_as_for_nn_linear(device, dtype):
+    layer, check = make(8, 64, device, torch.float32)
+    x = tokens(3, 64, device=device, dtype=torch.float32)
+    with torch.autocast(device, dtype):
+        results = layer(x), torch.compile(layer, backend="eager", fullgraph=True)(x)
+    for y in results:
+        check(y, x.to(dtype))
+
+
+def test_limits_are_checked_before_any_work(monkeypatch):
+    monkeypatch.setattr("mxfp4_linear.linear.quantize", None)
+    linear = torch.nn.Linear(64000, 62501, device="meta")
+    with pytest.raises(ValueError, match="N=62501, K=64000 is out of range"):
+        MXFP4Linear.from_linear(linear)
+    with pytest.raises(ValueError, match="unknown activations"):
+        MXFP4Linear.from_linear(torch.nn.Linear(8, 8), "fp4")
 
 
 def test_moves_copies_and_casts(device):

@@ -32,6 +32,10 @@ MXFP8_CARRY = 0x1FFFFF  # above 1.75, as 448 is 1.75 x 2^8
 MXFP8_TOP_EXPONENT = 8
 EXPONENT_BITS = 0x7F800000
 
+# Within these limits a packed weight stays under 2 GiB, so kernels can use 32-bit offsets.
+MAX_FEATURES = 2**20
+MAX_WEIGHTS = 4 * 10**9
+
 # Temporaries of this many blocks stay in a CPU's cache, and still fill a GPU.
 _CPU_CHUNK_BLOCKS, _GPU_CHUNK_BLOCKS = 1 << 13, 1 << 17
 
@@ -143,7 +147,7 @@ def block_scales(blocks: Tensor, rule: str) -> Tensor:
     floor = block_scales(blocks, "floor")
     tries = torch.stack((floor, floor + 1, floor - 1)).clamp_(MIN_SCALE, MAX_SCALE)
     # Errors are in units of the floor scale, where their squares cannot overflow.
-    scaled, steps = blocks * _reciprocal(floor), (tries - floor).exp2()
+    scaled, steps = blocks * _reciprocal(floor), (tries - floor).float().exp2()
     errors = (round_to_e2m1(scaled / steps) * steps - scaled).double().square_()
     best = tries.gather(0, errors.sum(-1, keepdim=True).min(0, keepdim=True).indices)[0]
     return best.masked_fill_(floor == NAN_SCALE, NAN_SCALE)
@@ -152,6 +156,14 @@ def block_scales(blocks: Tensor, rule: str) -> Tensor:
 def scale_values(scales: Tensor) -> Tensor:
     """The fp32 numbers that scale bytes stand for."""
     return scales.to(torch.uint8).view(torch.float8_e8m0fnu).float()
+
+
+def require_weight_shape(n: int, k: int) -> None:
+    if not (1 <= n <= MAX_FEATURES and 1 <= k <= MAX_FEATURES and n * k <= MAX_WEIGHTS):
+        raise ValueError(
+            f"a weight of N={n}, K={k} is out of range: each must be from 1 to {MAX_FEATURES:,}, "
+            f"and N x K at most {MAX_WEIGHTS:,}"
+        )
 
 
 def require_finite(w: Tensor | MXFP4Tensor, name: str) -> None:

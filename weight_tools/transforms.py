@@ -42,13 +42,21 @@ def block_size(matrices: Tensor, width: int) -> int:
     return size
 
 
+def require_usable(matrices: Tensor, width: int) -> None:
+    """`block_size`'s checks, and those that read the values."""
+    block_size(matrices, width)
+    if not matrices.is_meta and not matrices.isfinite().all():
+        raise ValueError("the transform holds non-finite values (NaN or infinity)")
+
+
 def apply_blocks(x: Tensor, matrices: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
     """`x @ T.T` for each block of the last dimension, summed in fp32 (fp64 for fp64 inputs)."""
     size = block_size(matrices, x.shape[-1])
     sums = torch.promote_types(x.dtype, torch.float32)
     blocks = x.to(sums).unflatten(-1, (x.shape[-1] // size, size))
     equation = "...bj,ij->...bi" if matrices.dim() == 2 else "...bj,bij->...bi"
-    product = torch.einsum(equation, blocks, matrices.to(sums))
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        product = torch.einsum(equation, blocks, matrices.to(sums))
     return product.flatten(-2).to(out_dtype or x.dtype).contiguous()
 
 

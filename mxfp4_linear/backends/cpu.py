@@ -38,11 +38,10 @@ class CpuBackend(Backend):
             bias: Tensor | None, transform: Tensor | None, out: Tensor,
         ) -> None:  # fmt: skip
             x, out = x.view(problem.m, -1), out.view(problem.m, -1)
-            with torch.autocast("cpu", enabled=False):
-                rounded = [
-                    reference.round_activations(rows, problem.activations, transform)
-                    for rows in x.split(tile_m)
-                ]
+            rounded = [
+                reference.round_activations(rows, problem.activations, transform)
+                for rows in x.split(tile_m)
+            ]
             for start in range(0, problem.n, tile_n):
                 stop = min(start + tile_n, problem.n)
                 panels = slice(start // layout.PANEL, (start + tile_n) // layout.PANEL)
@@ -88,7 +87,7 @@ def _native_runner(problem: Problem) -> Runner:
             arguments.matrix_stride = block * block if transform.dim() == 3 else 0
         if gemm(arguments):
             warn_once(
-                "subnormal activations or extreme weight scales are beyond the CPU's bf16 "
+                "products near 2^-126 and extreme weight scales are beyond the CPU's bf16 "
                 "instructions, so such calls are repeated in fp32"
             )
 

@@ -4,11 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-DTYPES = ("bfloat16", "float16", "float32")
+from weight_tools.codec import require_weight_shape
 
-# Within these limits a packed weight stays under 2 GiB, so kernels can use 32-bit offsets.
-MAX_FEATURES = 2**20
-MAX_WEIGHTS = 4 * 10**9
+DTYPES = ("bfloat16", "float16", "float32")
 
 Evidence = Literal["timed", "published", "modelled"]
 
@@ -62,14 +60,6 @@ class Planner(Protocol):
 
     def cost(self, problem: Problem, plan: Plan, /) -> float:
         """Modelled microseconds; infinite for a plan that the tuner should not pick either."""
-
-
-def require_weight_shape(n: int, k: int) -> None:
-    if not (1 <= n <= MAX_FEATURES and 1 <= k <= MAX_FEATURES and n * k <= MAX_WEIGHTS):
-        raise ValueError(
-            f"a weight of N={n}, K={k} is out of range: each must be from 1 to {MAX_FEATURES:,}, "
-            f"and N x K at most {MAX_WEIGHTS:,}"
-        )
 
 
 def ceil_div(size: int, step: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mxfp4_linear.planning.problem import require_weight_shape
+from weight_tools.codec import require_weight_shape
 
 MAX_TOKENS = 2**20
 

@@ -5,10 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, ops, planning, reference
+from mxfp4_linear import backends, ops, reference
 from mxfp4_linear.linear import MXFP4Linear
 from mxfp4_linear.planning import Plan, Problem
-from weight_tools.codec import BLOCK, MXFP4Tensor, block_count, dequantize
+from weight_tools.codec import BLOCK, MXFP4Tensor, block_count, dequantize, require_weight_shape
 
 # Weights whose fp64 copy the reference holds at a time.
 _REFERENCE_ELEMENTS = 2**26
@@ -32,7 +32,7 @@ class Workload:
         transform_block: int = 0,
         batch_invariant: bool = False,
     ) -> None:
-        planning.problem.require_weight_shape(n, k)
+        require_weight_shape(n, k)
         self.dtype, self._random = dtype, torch.Generator(device).manual_seed(0)
         blocks = block_count(k)
         codes = self._integers(0, 256, n, blocks * BLOCK // 2)

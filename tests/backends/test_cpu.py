@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -162,3 +166,37 @@ def test_the_slow_path_is_announced_once(
         assert_follows_contract(make_layer(n, 64, activations="bf16"), torch.randn(3, 64))
     (message,) = notices.messages
     assert "slow path" in message and cause in message
+
+
+@pytest.mark.parametrize("weight_exponent", [-100, -60, -20])
+def test_products_near_the_least_normal_number_are_kept(any_cpu, weight_exponent):
+    q = codec.quantize(torch.randn(64, 512) * 2.0**weight_exponent)
+    layer = MXFP4Linear(q, activations="bf16", batch_invariant=True)
+    x = (torch.randn(2, 512) * 2.0 ** (-126 - weight_exponent)).bfloat16()
+    alone, exact = layer(x[:1]), x[:1].double() @ codec.dequantize(q, torch.float64).T
+    assert (alone - exact).norm() < 2**-8 * exact.norm()
+    x[1] = 1e-39
+    assert torch.equal(layer(x)[:1], alone)
+
+
+@needs_native
+def test_a_damaged_cached_kernel_is_built_again(tmp_path):
+    code = "from mxfp4_linear.kernels import cpu; cpu.load('AVX2')"
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    (library,) = tmp_path.glob("*/*.so")
+    size = library.stat().st_size
+    os.truncate(library, size // 2)
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    assert size in [path.stat().st_size for path in tmp_path.glob("*/*.so")]
+
+
+@needs_native
+def test_without_a_home_the_kernel_still_runs(use_cpu, notices, monkeypatch):
+    for name in "HOME", "XDG_CACHE_HOME":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    use_cpu("AVX2")
+    assert_follows_contract(make_layer(8, 64, activations="bf16"), torch.randn(3, 64))
+    (message,) = notices.messages
+    assert "compiled on every start" in message

@@ -14,10 +14,15 @@ def unshuffle(codes: Tensor, scales: Tensor, n: int, k: int) -> MXFP4Tensor:
     """The [n, k] weight in the corner of row-major `codes` and `scales`."""
     blocks = block_count(k)
     return MXFP4Tensor(
-        codes[:n, : blocks * BLOCK // 2].contiguous(),
-        scales[:n, :blocks].contiguous(),
-        torch.Size((n, k)),
+        _alone(codes[:n, : blocks * BLOCK // 2]), _alone(scales[:n, :blocks]), torch.Size((n, k))
     )
+
+
+def _alone(part: Tensor) -> Tensor:
+    """Contiguous and with no padding in its storage, which torch.save would write too."""
+    if part.is_contiguous() and part.untyped_storage().nbytes() == part.nbytes:
+        return part
+    return part.clone(memory_format=torch.contiguous_format)
 
 
 def pad(q: MXFP4Tensor, n_multiple: int, k_multiple: int) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from mxfp4_linear.notices import warn_once
+
 SOURCES = Path(__file__).parent
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 # The bf16 instructions are chosen at run time, so this build also suits CPUs without them.
@@ -48,12 +50,9 @@ def load(instruction_set: str) -> ctypes.CDLL:
     digest = hashlib.sha256(repr((flags, platform.libc_ver())).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
+    name = f"gemm-{digest.hexdigest()[:16]}"
     try:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        path = caches / "mxfp4_linear" / f"gemm-{digest.hexdigest()[:16]}.so"
-        if not path.exists():
-            _build(flags, path)
-        library = ctypes.CDLL(str(path))
+        library = _load_or_build(name, flags)
     except OSError as error:
         raise Unavailable(
             f"{error}; it needs a C compiler (cc, or $CC) and a writable $XDG_CACHE_HOME"
@@ -62,15 +61,34 @@ def load(instruction_set: str) -> ctypes.CDLL:
     return library
 
 
-def _build(flags: list[str], path: Path) -> None:
+def _load_or_build(name: str, flags: list[str]) -> ctypes.CDLL:
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mxfp4_linear")
+        # Loading a damaged library kills the process, so its name ends in its checksum.
+        for path in folder.glob(f"{name}-*.so"):
+            if path.stem == f"{name}-{_checksum(path)}":
+                return ctypes.CDLL(str(path))
+        folder.mkdir(parents=True, exist_ok=True)
+        workshop = tempfile.TemporaryDirectory(dir=folder)
+    except (OSError, RuntimeError) as error:  # the latter when there is no home
+        warn_once(f"the CPU kernel is compiled on every start: set $XDG_CACHE_HOME ({error})")
+        with tempfile.TemporaryDirectory() as private:
+            return ctypes.CDLL(str(_build(flags, Path(private))))
     # No lock: each process builds its own copy and renames it into place, so none waits for one
     # that has died.
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        built = Path(folder, path.name)
-        command = [*compiler, *flags, str(SOURCES / "gemm.c"), "-o", str(built)]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if result.returncode:
-            raise Unavailable(f"{compiler[0]} could not build it: {result.stderr.strip()[-500:]}")
-        built.replace(path)
+    with workshop:
+        built = _build(flags, Path(workshop.name))
+        return ctypes.CDLL(str(built.replace(folder / f"{name}-{_checksum(built)}.so")))
+
+
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+
+def _build(flags: list[str], folder: Path) -> Path:
+    compiler, built = shlex.split(os.environ.get("CC") or "cc"), folder / "gemm.so"
+    command = [*compiler, *flags, str(SOURCES / "gemm.c"), "-o", str(built)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise Unavailable(f"{compiler[0]} could not build it: {result.stderr.strip()[-500:]}")
+    return built

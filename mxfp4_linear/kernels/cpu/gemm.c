@@ -30,7 +30,12 @@ typedef struct {
 // One vector's columns of a weight, from some block on.
 typedef struct {
     const uint8_t *codes, *scales;
+    int min_scale;
 } Columns;
+
+// The least scale byte under which a weight is normal, and its products with activations of this
+// exponent field are multiples of 2^-126. Then no sum is subnormal, and pairs lose nothing.
+INLINE int min_pair_scale(int exponent) { return exponent < 134 ? 136 - exponent : 2; }
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int steps_per_word(bool pairs) { return pairs ? 4 : 8; }
@@ -43,7 +48,7 @@ INLINE Floats load_scales(Columns w, int block, bool pairs, bool *inexact) {
     Words bytes = widen(w.scales + block * PANEL);
 #ifdef HAS_PAIRS
     if (pairs) {
-        *inexact |= beyond_pairs(bytes, (const Words *)w.codes + 4 * block);
+        *inexact |= beyond_pairs(bytes, (const Words *)w.codes + 4 * block, w.min_scale);
         return pair_scales(bytes);
     }
 #endif
@@ -146,7 +151,8 @@ INLINE bool multiply_chunk(Floats (*sums)[VECTORS], const float *x, const Column
     return inexact;
 }
 
-INLINE bool run_task(const Gemm *g, int64_t row, int rows, int64_t column, bool pairs) {
+INLINE bool run_task(const Gemm *g, int64_t row, int rows, int64_t column, int min_scale,
+                     bool pairs) {
     _Alignas(64) Floats sums[TASK_ROWS][VECTORS];
     memset(sums, 0, rows * sizeof sums[0]);
     const int64_t blocks = ceil_div(g->k, BLOCK);
@@ -158,6 +164,7 @@ INLINE bool run_task(const Gemm *g, int64_t row, int rows, int64_t column, bool 
             int64_t first = column + v * LANES, start = (first / PANEL * blocks + block) * PANEL;
             w[v].codes = g->codes + start * BLOCK / 2 + first % PANEL * 4;
             w[v].scales = g->scales + start + first % PANEL;
+            w[v].min_scale = min_scale;
         }
         int count = least(blocks - block, blocks_per_chunk(pairs));
         inexact |= multiply_chunk(sums, x, w, count, rows, pairs);
@@ -173,7 +180,8 @@ INLINE bool run_task(const Gemm *g, int64_t row, int rows, int64_t column, bool 
     return inexact;
 }
 
-static bool prepare_segment(const Gemm *g, int64_t row, int64_t start, bool pairs) {
+// Returns what `pack_pairs` does.
+static int prepare_segment(const Gemm *g, int64_t row, int64_t start, bool pairs) {
     float values[SEGMENT] = {0};
     const int count = least(g->k - start, SEGMENT);
     load_values(values, g->x, row * g->k + start, count, g->dtype);
@@ -186,30 +194,32 @@ static bool prepare_segment(const Gemm *g, int64_t row, int64_t start, bool pair
     float *to = g->operands + (step / CHUNK_STEPS * g->m + row) * CHUNK_STEPS + step % CHUNK_STEPS;
     if (pairs) return pack_pairs(to, values);
     memcpy(to, values, sizeof values);
-    return false;
+    return 255;
 }
 
 static bool run(const Gemm *g, bool pairs) {
     const int64_t task_rows = TILE_ROWS * ceil_div(g->m, TILE_ROWS * ceil_div(g->m, TASK_ROWS));
     bool inexact = false;
+    int exponent = 255;
 #pragma omp parallel num_threads(g->threads) reduction(| : inexact)
     {
-#pragma omp for collapse(2)
+#pragma omp for collapse(2) reduction(min : exponent)
         for (int64_t row = 0; row < g->m; row++)
             for (int64_t start = 0; start < g->k; start += SEGMENT)
-                inexact |= prepare_segment(g, row, start, pairs);
+                exponent = least(exponent, prepare_segment(g, row, start, pairs));
+        inexact |= exponent == 0;
 #pragma omp for collapse(2) schedule(guided) nowait
         for (int64_t row = 0; row < g->m; row += task_rows)
             for (int64_t column = 0; column < g->n; column += TILE_N) {
                 int rows = least(g->m - row, task_rows);
-                inexact |= pairs ? run_task(g, row, rows, column, true)
-                                 : run_task(g, row, rows, column, false);
+                inexact |= pairs ? run_task(g, row, rows, column, min_pair_scale(exponent), true)
+                                 : run_task(g, row, rows, column, 0, false);
             }
     }
     return inexact;
 }
 
-// Returns whether subnormal operands or extreme scales forced a second pass, in fp32.
+// Returns whether tiny products or extreme scales forced a second pass, in fp32.
 int mxfp4_gemm(const Gemm *g) {
     bool pairs = false;
 #ifdef HAS_PAIRS

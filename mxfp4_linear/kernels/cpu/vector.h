@@ -38,9 +38,9 @@ INLINE Floats multiply_add(Floats sum, Floats w, float x) {
 }
 
 // With pairs a lane holds two bf16 numbers, and one instruction adds both products to an fp32
-// sum, the upper one first. It reads subnormals as zero.
+// sum, the upper one first. It takes subnormals for zero, in its operands and in its sums.
 #define HAS_PAIRS 1
-enum { MIN_PAIR_SCALE = 2, MAX_PAIR_SCALE = 252 };
+enum { MAX_PAIR_SCALE = 252 };
 
 // How far each lane's exponent lies below that of MAX_PAIR_SCALE, in both halves.
 INLINE Floats pair_scales(Words bytes) {
@@ -62,10 +62,10 @@ INLINE Floats multiply_add_pairs(Floats sum, Floats w, float x) {
     return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)_mm512_set1_ps(x));
 }
 
-// Whether a block has a value that `scaled_pairs` would get wrong.
-INLINE bool beyond_pairs(Words bytes, const Words *codes) {
+// Whether a block that is not all zeros has a scale under `min_scale`, or too large for the table.
+INLINE bool beyond_pairs(Words bytes, const Words *codes, uint32_t min_scale) {
     __mmask16 beyond = _mm512_cmpgt_epu32_mask(
-        (__m512i)(bytes - MIN_PAIR_SCALE), _mm512_set1_epi32(MAX_PAIR_SCALE - MIN_PAIR_SCALE));
+        (__m512i)(bytes - min_scale), _mm512_set1_epi32(MAX_PAIR_SCALE - min_scale));
     if (__builtin_expect(!beyond, 1)) return false;
     __m512i any = (__m512i)(codes[0] | codes[1] | codes[2] | codes[3]);
     return _mm512_mask_test_epi32_mask(beyond, any, _mm512_set1_epi32(0x77777777));
