@@ -5,8 +5,10 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from mxfp4_linear.notices import logger
@@ -74,12 +76,44 @@ def by_pattern(names: Iterable[str]) -> dict[str, list[str]]:
     return {pattern if len(same) > 1 else same[0]: same for pattern, same in groups.items()}
 
 
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class ProgressLines:
+    """Progress for a log, where a bar would show nothing until its end."""
+
+    _MOST_LINES = 200  # a stage with more steps, which are not layers, gets a line for each tenth
+
+    def __init__(self) -> None:
+        self._starts: dict[str, tuple[float, int]] = {}
+        self._shown: dict[str, int] = {}
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        began, first = self._starts.setdefault(stage, (now, done))
+        step = done if total <= self._MOST_LINES else 10 * done // total
+        if self._shown.get(stage) != step:
+            self._shown[stage] = step
+            line = f"{stage}: {done} of {total}"
+            if done >= total:
+                line += f", took {duration(now - began)}"
+            elif done > first:
+                line += f", {duration((now - began) * (total - done) / (done - first))} left"
+            say(line)
+        if done >= total:
+            del self._starts[stage], self._shown[stage]
+
+
 @contextmanager
 def progress() -> Iterator[Callable[[str, int, int], None]]:
-    """A function of (stage, done, total) that draws one bar for each stage."""
+    """A function of (stage, done, total): a bar for each stage on a terminal, else lines."""
     from rich.console import Console
     from rich.progress import Progress
 
+    if not Console(stderr=True).is_interactive:
+        yield ProgressLines()
+        return
     bars: dict[str, Progress] = {}
 
     def report(stage: str, done: int, total: int) -> None:

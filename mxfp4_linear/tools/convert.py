@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from mxfp4_linear.integrations.devices import usable_device
+from mxfp4_linear.notices import logger
 from weight_tools import convert as conversion
-from weight_tools.calibration import TextCalibrator
+from weight_tools.calibration import Sample, TextCalibrator
 from weight_tools.checkpoint.files import Location
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.progress import Progress, silent
@@ -41,8 +42,9 @@ def convert(
 
         checkpoint = Checkpoint.open(source, weights=False)
         pool = read_windows(calibration, checkpoint, _POOL * windows, window_size)
-        tokens = pool[torch.linspace(0, len(pool) - 1, min(windows, len(pool))).round().long()]
-        calibrator = TextCalibrator(tokens, partial(LayeredModel, device=target), progress)
+        sample = Sample.draw(pool, windows, checkpoint.setting("vocab_size") or 0, str(calibration))
+        build = partial(LayeredModel, device=target)
+        calibrator = TextCalibrator(sample, build, logger.warning, progress)
     return conversion.convert(
         source, dest, options,
         calibrator=calibrator, device=target, dry_run=dry_run, progress=progress,

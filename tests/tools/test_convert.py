@@ -7,7 +7,15 @@ from transformers import AutoModelForCausalLM
 from mxfp4_linear import load_model
 from mxfp4_linear.tools.convert import convert
 from mxfp4_linear.tools.eval import evaluate
-from tests.checkpoints import DOWN, contents, rewrite, tensors_of, tiny_checkpoint, write_text
+from tests.checkpoints import (
+    DOWN,
+    contents,
+    rewrite,
+    rounded,
+    tensors_of,
+    tiny_checkpoint,
+    write_text,
+)
 from weight_tools.calibration import fitting
 
 
@@ -92,7 +100,7 @@ def test_mixed_precision_keeps_its_budget_and_finds_the_sensitive_layer(source, 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_unquantized_layers_make_up_for_earlier_error(tmp_path, text, architecture):
     source = tiny_checkpoint(tmp_path / "source", architecture)
-    options = {"calibration": text, "windows": 8, "transform": "hadamard"}
+    options = {"calibration": text, "windows": 24, "transform": "hadamard"}
     convert(source, tmp_path / "plain", **options)
     report = convert(source, tmp_path / "mixed", unquantized_share=0.5, **options)
     names = [f"{kept.name}.weight" for kept in report.unquantized if "sensitive" in kept.reason]
@@ -107,7 +115,7 @@ def test_unquantized_layers_make_up_for_earlier_error(tmp_path, text, architectu
 
 @pytest.mark.parametrize(("transform", "share"), [("hadamard", 0), ("wush", 0), ("wush", 0.6)])
 def test_an_interrupted_calibration_resumes_to_the_same_bytes(
-    source, text, tmp_path, monkeypatch, transform, share
+    source, text, tmp_path, monkeypatch, notices, transform, share
 ):
     def stop(stage, done, total):
         if (stage, done) == ("Calibrating", 1):
@@ -124,6 +132,7 @@ def test_an_interrupted_calibration_resumes_to_the_same_bytes(
     monkeypatch.setattr(fitting, "Regression", lambda *a: fits.append(1) or regression(*a))
     convert(source, tmp_path / "dest", **options)
     assert len(fits) == 4
+    assert notices.text.count("resuming") == notices.text.count("1 of 2 decoder layers") == 1
     assert contents(tmp_path / "dest") == contents(tmp_path / "unbroken")
 
 
@@ -145,3 +154,44 @@ def test_a_dry_run_counts_the_transforms(source, text, tmp_path):
     options = {"calibration": text, "windows": 2, "transform": "wush"}
     predicted = convert(source, tmp_path / "dest", dry_run=True, **options)
     assert predicted.bytes_after == convert(source, tmp_path / "dest", **options).bytes_after
+
+
+@pytest.mark.parametrize("transform", ["none", "wush"])
+@pytest.mark.parametrize("factor", [3e3, 1e8])
+def test_a_huge_channel_overflows_nothing(source, text, tmp_path, transform, factor):
+    tensors = tensors_of(source)
+    for part in "gate", "up":
+        tensors[f"model.layers.0.mlp.{part}_proj.weight"][3] *= factor
+    options = {"calibration": text, "windows": 8, "transform": transform}
+    convert(rewrite(source, tensors), tmp_path / "dest", **options)
+    assert kl(tmp_path / "dest", source) < kl(source, source, activations="mxfp4")
+
+
+@pytest.mark.parametrize("transform", ["none", "hadamard", "wush"])
+def test_a_fit_that_is_worse_than_rounding_is_not_kept(
+    source, text, tmp_path, monkeypatch, notices, transform
+):
+    gptq = fitting.gptq
+    monkeypatch.setattr(fitting, "gptq", lambda w, m: gptq(-w if w.shape[1] == 128 else w, m))
+    report = convert(source, tmp_path / "dest", calibration=text, windows=8, transform=transform)
+    down = load_model(tmp_path / "dest").get_submodule(DOWN)
+    assert down.transform is None
+    assert torch.equal(down.dequantize(), rounded(tensors_of(source)[f"{DOWN}.weight"]))
+    assert notices.text.count("left uncalibrated") == 2 and f"{DOWN}: left" in notices.text
+    assert report.worst.error < 1
+
+
+def test_repeated_text_is_refused_before_anything_is_written(source, text, tmp_path):
+    text.write_text("The quick brown fox jumps over the lazy dog. " * 200)
+    with pytest.raises(ValueError, match=r"calibration\.txt repeats itself"):
+        convert(source, tmp_path / "dest", calibration=text)
+    assert not (tmp_path / "dest").exists()
+
+
+def test_the_error_includes_the_rounding_of_activations(source, text, tmp_path):
+    tensors, errors = tensors_of(source), {}
+    rewrite(source, {n: rounded(t).bfloat16() if "proj" in n else t for n, t in tensors.items()})
+    for mode in "bf16", "mxfp4":
+        report = convert(source, tmp_path / mode, calibration=text, windows=8, activations=mode)
+        errors[mode] = next(x.error for x in report.layers if x.name == DOWN)
+    assert errors["mxfp4"] > 0.1 and errors["bf16"] < 0.01

@@ -1,16 +1,15 @@
 """The two passes of a calibration: a survey that assigns precisions, then the fit."""
 
-import hashlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from weight_tools.calibration import sensitivity
 from weight_tools.calibration.fitting import Fitted, LayerFit
+from weight_tools.calibration.sample import Sample
 from weight_tools.calibration.sites import DecoderLayer, Model, Site, find_sites
 from weight_tools.calibration.store import recall, store
 from weight_tools.checkpoint.matrices import Matrix
@@ -24,30 +23,32 @@ _SURVEY_WINDOWS = 4
 
 @dataclass(frozen=True)
 class TextCalibrator:
-    """Calibrates on `tokens` [windows, length]. `build` makes a model for the chosen layers."""
+    """`build` makes a model for the chosen layers. `notify` takes what the user should hear."""
 
-    tokens: Tensor
+    sample: Sample
     build: Callable[[Checkpoint, Collection[str]], Model]
+    notify: Callable[[str], None]
     progress: Progress = silent
 
     def record(self) -> dict[str, Any]:
-        windows, window_size = self.tokens.shape
-        digest = hashlib.sha256(str(self.tokens.tolist()).encode()).hexdigest()
-        return {"windows": windows, "window_size": window_size, "tokens_sha256": digest}
+        return self.sample.record()
 
     def run(
         self, checkpoint: Checkpoint, chosen: Mapping[str, Matrix], recipe: Recipe, work: Path
     ) -> Calibrated:
         model = self.build(checkpoint, set(chosen))
+        paths = [work / f"calibrated-{index}" for index in range(len(model))]
+        if done := sum(path.exists() for path in paths):
+            self.notify(f"resuming: {done} of {len(paths)} decoder layers are already calibrated")
         precisions = self._survey(model, recipe)
         result = Calibrated()
 
         def fit(layer: DecoderLayer) -> None:
-            own, path = precisions[layer.index], work / f"calibrated-{layer.index}"
+            own, path = precisions[layer.index], paths[layer.index]
             by_name = {name: mode for site, mode in own.items() for name in site.names}
             stored = recall(path, by_name) if path.exists() else {}
             known = {n: _fitted(*entry, layer.hidden.device) for n, entry in stored.items()}
-            fitted = LayerFit(layer, own, recipe.transform, known).run()
+            fitted = LayerFit(layer, self.sample, own, recipe.transform, known, self.notify).run()
             if not stored:
                 store(path, fitted)
             for name, (matrix, error) in recall(path, by_name).items():
@@ -55,10 +56,15 @@ class TextCalibrator:
                     result.matrices[name], result.errors[name] = matrix, error
                 else:
                     result.kept[name] = matrix
-            self.progress("Calibrating", layer.index + 1, len(model))
+            # Layers that are only run again are quick, and would spoil the estimate of time left.
+            if layer.index + 1 >= done:
+                self.progress("Calibrating", layer.index + 1, len(model))
+            else:
+                self.progress("Resuming", layer.index + 1, done - 1)
 
-        self.progress("Calibrating", 0, len(model))
-        model.sweep(self.tokens.repeat(2, 1), fit)
+        if not done:
+            self.progress("Calibrating", 0, len(model))
+        model.sweep(self.sample.tokens.repeat(2, 1), fit)
         return result
 
     def _survey(self, model: Model, recipe: Recipe) -> dict[int, dict[Site, str | None]]:
@@ -81,7 +87,8 @@ class TextCalibrator:
             self.progress("Surveying", layer.index + 1, len(model))
 
         is_mixed = recipe.mxfp8_share or recipe.unquantized_share
-        model.sweep(self.tokens[:_SURVEY_WINDOWS] if is_mixed else self.tokens[:1, :32], measure)
+        tokens = self.sample.tokens
+        model.sweep(tokens[:_SURVEY_WINDOWS] if is_mixed else tokens[:1, :32], measure)
         total = sum(site.weights for found in sites.values() for site in found)
         dense = sensitivity.most_sensitive(of_both, recipe.unquantized_share * total)
         others = {site: harm for site, harm in of_inputs.items() if site not in dense}

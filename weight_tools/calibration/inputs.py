@@ -43,6 +43,12 @@ def pieces(x: Tensor) -> tuple[Tensor, ...]:
     return x.split(256 if x.is_cpu else 8192)
 
 
+def magnitude(x: Tensor) -> Tensor:
+    """A power of two near the largest element. Sums of squares in this unit cannot overflow."""
+    largest = torch.stack(x.aminmax()).abs().max().float()
+    return torch.frexp(largest).exponent.clamp(-120, 120).float().exp2()
+
+
 def damped(moment: Tensor) -> Tensor:
     """Second moments [..., K, K] with a share of their mean diagonal added: always invertible."""
     level = moment.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)
@@ -53,7 +59,8 @@ def damped(moment: Tensor) -> Tensor:
 
 def _block_moments(rows: Tensor) -> Tensor:
     total = torch.zeros(rows.shape[1] // BLOCK, BLOCK, BLOCK, device=rows.device)
+    unit = magnitude(rows)
     for piece in pieces(rows):
-        blocks = piece.float().unflatten(1, (-1, BLOCK)).transpose(0, 1)
+        blocks = (piece.float() / unit).unflatten(1, (-1, BLOCK)).transpose(0, 1)
         total.baddbmm_(blocks.mT, blocks)
     return total.to("cpu", torch.float64) / len(rows)

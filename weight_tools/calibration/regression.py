@@ -42,7 +42,9 @@ class Regression:
         first, second = self._pulls @ directions
         both = first + second
         # Each direction of the input is corrected by the share on which the halves agree.
-        agreed = 4 * (first * second).sum(0) / both.square().sum(0).clamp_(min=1e-30)
+        size = torch.maximum(first.abs().amax(0), second.abs().amax(0)).clamp_(min=1e-30)
+        first, second = first / size, second / size  # or their products could leave fp32's range
+        agreed = 4 * (first * second).sum(0) / (first + second).square().sum(0).clamp_(min=1e-30)
         trust = torch.avg_pool1d(
             agreed[None], _NEIGHBOURS, 1, _NEIGHBOURS // 2, count_include_pad=False
         )

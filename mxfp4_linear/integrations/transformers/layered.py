@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mxfp4_linear.integrations.transformers import modules
+from mxfp4_linear.integrations.transformers.attention import window_by_window
 from mxfp4_linear.integrations.transformers.skeleton import Skeleton
 from weight_tools.calibration import DecoderLayer
 from weight_tools.checkpoint import names
@@ -62,14 +63,17 @@ class LayeredModel:
         linears = {
             n: m for n, m in loaded.items() if n in self._chosen and not names.EXPERT.match(n)
         }
-        latest = None
+        hidden, latest = args[0] if args else kwargs["hidden_states"], None
+        config: Any = self._model.config
+        is_eager = config.get_text_config()._attn_implementation == "eager"
 
         def run() -> Tensor:
             nonlocal latest
-            latest = type(layer).forward(layer, *args, **kwargs)
+            with window_by_window(layer, len(hidden), is_eager):
+                latest = type(layer).forward(layer, *args, **kwargs)
             return latest[0] if isinstance(latest, tuple | list) else latest
 
-        visit(DecoderLayer(index, linears, args[0] if args else kwargs["hidden_states"], run))
+        visit(DecoderLayer(index, linears, hidden, run))
         for name in loaded:
             self._set(name, loaded=False)
         return latest

@@ -2,35 +2,18 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
-from mxfp4_linear.integrations.transformers.architecture import blaming, read_config
-from weight_tools.checkpoint.files import MAX_JSON_BYTES, Location, require_at_most
+from mxfp4_linear.integrations.transformers.tokenizer import load_tokenizer
+from weight_tools.checkpoint.files import Location
 from weight_tools.checkpoint.reader import Checkpoint
 
 DEFAULT_WINDOW = 512
 # Only so much of a file is read for each token wanted, several times what prose needs.
 _CHARACTERS_PER_TOKEN = 16
 _PIECE = 1 << 21  # characters at a time, since a tokenizer takes hundreds of bytes for each
-
-
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    folder = checkpoint.files.folder
-    words = "token", "vocab", ".model", "tekken", "merges"
-    files = [path for path in checkpoint.files.companions() if any(w in path.name for w in words)]
-    if not files:
-        raise FileNotFoundError(
-            f"{folder} has no tokenizer: copy the model's tokenizer files there"
-        )
-    for path in files:
-        require_at_most(path, MAX_JSON_BYTES)
-    config = read_config(checkpoint)
-    with blaming(f"cannot load the tokenizer in {folder}"):
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
 def context_length(checkpoint: Checkpoint) -> int | None:
