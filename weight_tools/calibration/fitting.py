@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from weight_tools.calibration.gptq import gptq
-from weight_tools.calibration.inputs import choose_transform, magnitude, prepare
+from weight_tools.calibration.inputs import magnitude, prepare
 from weight_tools.calibration.regression import Regression
 from weight_tools.calibration.sample import Sample
 from weight_tools.calibration.sites import DecoderLayer, Site
+from weight_tools.calibration.wush import choose_transform
 from weight_tools.codec import MXFP4Tensor, dequantize, quantize, require_finite
 from weight_tools.transforms import transform_weight
 

@@ -3,30 +3,10 @@
 import torch
 from torch import Tensor
 
-from weight_tools.codec import BLOCK, round_activations
-from weight_tools.transforms import apply_blocks, hadamard
+from weight_tools.codec import round_activations
+from weight_tools.transforms import apply_blocks
 
 DAMPING = 0.01
-
-
-def choose_transform(kind: str, weight: Tensor, x: Tensor) -> Tensor | None:
-    """The matrices of the recipe's `kind` for `weight` [N, K] and its inputs `x` [tokens, K]."""
-    if kind == "wush":
-        return wush(weight, x)
-    return hadamard().to(x.device) if kind == "hadamard" else None
-
-
-def wush(weight: Tensor, x: Tensor) -> Tensor:
-    """For each block, the matrix that gives inputs and weights the same, flat spread.
-
-    From "WUSH: Near-Optimal Adaptive Transforms for LLM Quantization", arXiv:2512.00956.
-    """
-    of_weight, of_x = (torch.linalg.cholesky(damped(_block_moments(m))) for m in (weight, x))
-    u, singular, _ = torch.linalg.svd(of_weight.mT @ of_x)
-    matrices = hadamard(dtype=torch.float64) @ (singular.rsqrt()[..., None] * (of_weight @ u).mT)
-    # The two sides' sizes are free to trade; this keeps inputs at theirs, within fp16's range.
-    matrices *= of_x.norm() / (matrices @ of_x).norm()
-    return matrices.to(x.device, torch.bfloat16)
 
 
 def prepare(x: Tensor, transform: Tensor | None, activations: str) -> Tensor:
@@ -55,12 +35,3 @@ def damped(moment: Tensor) -> Tensor:
     result = moment.clone()
     result.diagonal(dim1=-2, dim2=-1).add_(torch.where(level > 0, DAMPING * level, 1))
     return result
-
-
-def _block_moments(rows: Tensor) -> Tensor:
-    total = torch.zeros(rows.shape[1] // BLOCK, BLOCK, BLOCK, device=rows.device)
-    unit = magnitude(rows)
-    for piece in pieces(rows):
-        blocks = (piece.float() / unit).unflatten(1, (-1, BLOCK)).transpose(0, 1)
-        total.baddbmm_(blocks.mT, blocks)
-    return total.to("cpu", torch.float64) / len(rows)

@@ -5,8 +5,9 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from weight_tools.calibration.inputs import choose_transform, prepare
+from weight_tools.calibration.inputs import prepare
 from weight_tools.calibration.sites import DecoderLayer, Site
+from weight_tools.calibration.wush import choose_transform
 from weight_tools.codec import dequantize, quantize
 from weight_tools.transforms import transform_weight
 

@@ -59,6 +59,11 @@ class Site:
 
 def find_sites(layer: DecoderLayer) -> list[Site]:
     """Watch one run of `layer`. Linears that it does not call exactly once belong to no site."""
+    return list(site_inputs(layer))
+
+
+def site_inputs(layer: DecoderLayer) -> dict[Site, Tensor]:
+    """The sites of `find_sites`, each with what it read."""
     calls: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def watch(name: str, x: Tensor) -> Tensor:
@@ -79,10 +84,11 @@ def find_sites(layer: DecoderLayer) -> list[Site]:
             groups.setdefault(inputs.setdefault(fused_name(name), id(x)), []).append(name)
     alone = {names[0]: calls[names[0]][0][1] for names in groups.values() if len(names) == 1}
     writers = _summands(added, {n: y for n, y in alone.items() if y.shape == added.shape})
-    return [
+    sites = [
         Site(tuple(names), sum(layer.linears[n].weight.numel() for n in names), names[0] in writers)
         for names in groups.values()
     ]
+    return {site: calls[site.names[0]][0][0] for site in sites}
 
 
 def _summands(total: Tensor, outputs: Mapping[str, Tensor]) -> tuple[str, ...]:

@@ -3,7 +3,7 @@ import torch
 from tests.checkpoints import rounded
 from weight_tools import dequantize, quantize
 from weight_tools.calibration.gptq import gptq
-from weight_tools.calibration.inputs import damped, wush
+from weight_tools.calibration.inputs import damped
 
 
 def correlated(tokens, width):
@@ -29,15 +29,3 @@ def test_zero_weights_and_dead_inputs_stay_finite():
     weight[:, :32] = 0
     fitted = dequantize(gptq(weight, damped(torch.zeros(64, 64))))
     assert not fitted[:, :32].any() and (fitted - weight).norm() < 0.2 * weight.norm()
-    assert wush(weight, torch.zeros(10, 64)).isfinite().all()
-
-
-def test_wush_flattens_inputs_and_weights_alike():
-    x = torch.randn(4000, 64) * torch.logspace(0, 0.7, 64)[torch.randperm(64)]
-    weight = torch.randn(4000, 64)
-    matrices = torch.block_diag(*wush(weight, x).float())
-    inputs, weights = x @ matrices.T, weight @ matrices.inverse()
-    for block in range(2):
-        of_x, of_w = (side[:, 32 * block :][:, :32].T.cov() for side in (inputs, weights))
-        torch.testing.assert_close(of_x / of_x.trace(), of_w / of_w.trace(), atol=2e-3, rtol=0)
-        assert of_x.diag().max() < 1.2 * of_x.diag().min()
