@@ -25,6 +25,7 @@ ROUNDED = {
 CALIBRATED = {
     "w4a4-hadamard": ({"transform": "hadamard"}, 0.36),
     "w4a4-wush": ({"transform": "wush"}, 0.25),
+    "w4a4-wush-auto": ({"transform": "wush", "calibration": "auto"}, 0.26),
     "mixed-wush": ({"transform": "wush", "mxfp8_share": 0.25}, 0.19),
     "w4a8-hadamard": ({"transform": "hadamard", "activations": "mxfp8"}, 0.125),
     "w4a16-hadamard": ({"transform": "hadamard", "activations": "bf16"}, 0.11),
@@ -45,7 +46,7 @@ def main() -> None:
         for row in args.rows or [*ROUNDED, *CALIBRATED]:
             options, target = CALIBRATED.get(row) or (ROUNDED[row], None)
             dest, began = Path(args.keep or scratch, row), time.process_time()
-            convert(MODEL, dest, calibration=args.calibration if target else None, **options)
+            convert(MODEL, dest, **{"calibration": args.calibration if target else None} | options)
             line = {
                 "row": row,
                 "convert_cpu_s": round(time.process_time() - began),

@@ -18,7 +18,12 @@ def command(
     rule: options.Rule = "even",
     transform: Annotated[str, Option(help="none, hadamard or wush.", metavar="T")] = "none",
     calibration: Annotated[
-        Path | None, Option(help="UTF-8 text to fit the weights to (GPTQ).", metavar="TEXTFILE")
+        str | None,
+        Option(
+            help="What to fit the weights to (GPTQ): a text file, a JSONL file of chats or texts, "
+            "or auto for text that the model writes itself.",
+            metavar="auto|FILE",
+        ),
     ] = None,
     windows: options.Windows = 48,
     window_size: options.WindowSize = None,
@@ -37,7 +42,8 @@ def command(
     \b
     Examples:
       mxfp4 convert HuggingFaceTB/SmolLM2-135M-Instruct smol-mxfp4
-      mxfp4 convert MODEL DEST --transform hadamard --calibration prose.txt
+      mxfp4 convert MODEL DEST --transform wush --calibration auto
+      mxfp4 convert MODEL DEST --transform hadamard --calibration chats.jsonl
     """
     from mxfp4_linear.tools.convert import convert
 

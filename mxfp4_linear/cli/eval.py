@@ -9,7 +9,9 @@ from mxfp4_linear.cli import console, options, outputs
 
 def command(
     model: options.Model,
-    text: Annotated[Path, Option(help="UTF-8 text to score.", metavar="FILE")],
+    text: Annotated[
+        Path, Option(help="Text to score, or JSONL with chats or texts.", metavar="FILE")
+    ],
     reference: Annotated[
         str | None,
         Option(help="The source model; by default MODEL, if it is not MXFP4.", metavar="MODEL"),
@@ -54,9 +56,11 @@ def command(
             [(name, *("-" if x is None else f"{x:.3f}" for x in pair)) for name, *pair in figures],
         )
         modes = " and ".join(result.activations)
-        console.show(
-            f"{result.windows} windows of {result.window_size} tokens, {modes} activations"
-        )
+        is_full = result.scored_tokens == result.windows * (result.window_size - 1)
+        size = f"{result.window_size} tokens"
+        if not is_full:
+            size = f"up to {size}, {result.scored_tokens} tokens scored"
+        console.show(f"{result.windows} windows of {size}, {modes} activations")
     if result.kl is None:
         console.say("note: the model is already MXFP4; name its source with --reference to compare")
     if plot:

@@ -1,5 +1,6 @@
 """`mxfp4 convert` as a function."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from mxfp4_linear.integrations.devices import usable_device
 from mxfp4_linear.notices import logger
 from weight_tools import convert as conversion
-from weight_tools.calibration import Sample, TextCalibrator
+from weight_tools.calibration import Sample, SampleSource, TextCalibrator
 from weight_tools.checkpoint.files import Location
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.progress import Progress, silent
@@ -21,7 +22,7 @@ def convert(
     source: Location,
     dest: Location,
     *,
-    calibration: Location | None = None,
+    calibration: Location | Iterable[Any] | None = None,
     windows: int = 48,
     window_size: int | None = None,
     device: torch.device | str = "auto",
@@ -31,21 +32,45 @@ def convert(
 ) -> conversion.Report:
     """Write `source` to the folder `dest` in MXFP4. `recipe` takes the fields of `Recipe`.
 
-    With a `calibration` text file, weights are fitted to `windows` windows spread over it.
+    With `calibration`, weights are fitted to `windows` windows spread over it. It is a text or
+    JSONL file, a list of texts or chats, or "auto" for text that the model writes itself.
     """
     options, target = conversion.Recipe(**recipe), usable_device(device)
     calibrator = None
     if calibration is not None:
         # Plain conversion builds no model, and is spared seconds of importing transformers.
         from mxfp4_linear.integrations.transformers.layered import LayeredModel
-        from mxfp4_linear.integrations.transformers.text import read_windows
 
-        checkpoint = Checkpoint.open(source, weights=False)
-        pool = read_windows(calibration, checkpoint, _POOL * windows, window_size)
-        sample = Sample.draw(pool, windows, checkpoint.setting("vocab_size") or 0, str(calibration))
+        text = _calibration_text(source, calibration, windows, window_size, target, progress)
         build = partial(LayeredModel, device=target)
-        calibrator = TextCalibrator(sample, build, logger.warning, progress)
+        calibrator = TextCalibrator(text, build, logger.warning, progress)
     return conversion.convert(
         source, dest, options,
         calibrator=calibrator, device=target, dry_run=dry_run, progress=progress,
     )  # fmt: skip
+
+
+def _calibration_text(
+    source: Location,
+    text: Location | Iterable[Any],
+    windows: int,
+    window_size: int | None,
+    device: torch.device,
+    progress: Progress,
+) -> SampleSource:
+    from mxfp4_linear.integrations.transformers import load_model
+    from mxfp4_linear.integrations.transformers.records import describe
+    from mxfp4_linear.integrations.transformers.sampling import SelfWritten
+    from mxfp4_linear.integrations.transformers.text import read_windows, window_length
+    from mxfp4_linear.integrations.transformers.tokenizer import load_tokenizer
+
+    checkpoint = Checkpoint.open(source, weights=False)
+    size = window_length(checkpoint, windows, window_size)
+    if isinstance(text, str) and text == "auto":
+        # Each token needs every layer, so the whole model is held, in 4 bits.
+        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        load = partial(load_model, source, device, "bf16", dtype=dtype, progress=progress)
+        tokenizer = load_tokenizer(checkpoint)
+        return SelfWritten(load, tokenizer, windows, size, logger.warning, progress)
+    pool = read_windows(text, checkpoint, _POOL * windows, size)
+    return Sample.draw(pool, windows, checkpoint.setting("vocab_size") or 0, describe(text))

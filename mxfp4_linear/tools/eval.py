@@ -1,6 +1,5 @@
 """How far a quantized model's predictions are from its source's."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,8 @@ from torch import Tensor, nn
 
 from mxfp4_linear.integrations.devices import usable_device
 from mxfp4_linear.integrations.transformers.loading import assemble, load_model
-from mxfp4_linear.integrations.transformers.text import read_windows
+from mxfp4_linear.integrations.transformers.records import Text
+from mxfp4_linear.integrations.transformers.text import Passage, read_passages, window_length
 from mxfp4_linear.linear import MXFP4Linear
 from weight_tools.checkpoint.files import Location
 from weight_tools.checkpoint.reader import Checkpoint
@@ -35,11 +35,12 @@ class Evaluation:
     windows: int
     window_size: int
     activations: list[str]
+    scored_tokens: int = 0  # of chats, only the assistant's count
 
 
 def evaluate(
     model: Location,
-    text: Location,
+    text: Text,
     *,
     reference: Location | None = None,
     activations: str = "auto",
@@ -49,13 +50,16 @@ def evaluate(
     device: torch.device | str = "auto",
     progress: Progress = silent,
 ) -> Evaluation:
-    """Score `model`, through `MXFP4Linear`, on the first windows of the file `text`.
+    """Score `model`, through `MXFP4Linear`, on the first windows of `text`.
 
+    That is a text or JSONL file, or a list of texts or chats. A chat's answers are what is scored.
     A `model` that is not MXFP4 is quantized as it loads, and is its own default `reference`.
     """
     target = usable_device(device)
     checkpoint = Checkpoint.open(model)
-    tokens = read_windows(text, checkpoint, windows, window_size).to(target)
+    size = window_length(checkpoint, windows, window_size)
+    passages = read_passages(text, checkpoint, windows, size)
+    counts = torch.tensor([passage.scored.sum() for passage in passages], dtype=torch.float64)
     source = None if reference is None else Checkpoint.open(reference)
     if not checkpoint.scheme.has_mxfp4:
         source = source or checkpoint
@@ -71,20 +75,23 @@ def evaluate(
         raise ValueError(f"{type(quantized).__name__} is not a causal language model")
     exact = assemble(source, {}, target, dtype) if source else None
     scores, errors = [], []
-    for done, window in enumerate(tokens, 1):
-        score, error = _score(quantized, exact, window)
+    for done, passage in enumerate(passages, 1):
+        score, error = _score(quantized, exact, passage, target)
         scores.append(score)
         errors.append(error)
-        progress("Evaluating", done, len(tokens))
+        progress("Evaluating", done, len(passages))
     figures: dict[str, Any] = {}
     for key in "perplexity", "reference_perplexity", "kl", "top1_agreement":
         values = [score[key] for score in scores if key in score]
-        figures[key], figures[f"{key}_se"] = _summary(values, is_log=key.endswith("perplexity"))
+        figures[key], figures[f"{key}_se"] = _summary(
+            values, counts, is_log=key.endswith("perplexity")
+        )
     return Evaluation(
         **figures,
         error_by_layer=torch.tensor(errors).mean(0).tolist(),
-        windows=tokens.shape[0],
-        window_size=tokens.shape[1],
+        windows=len(passages),
+        window_size=size,
+        scored_tokens=int(counts.sum()),
         activations=sorted(
             {m.activations for m in quantized.modules() if isinstance(m, MXFP4Linear)}
         ),
@@ -93,14 +100,16 @@ def evaluate(
 
 @torch.no_grad()
 def _score(
-    model: nn.Module, reference: nn.Module | None, window: Tensor
+    model: nn.Module, reference: nn.Module | None, passage: Passage, device: torch.device
 ) -> tuple[dict[str, float], list[float]]:
-    got, states = _predict(model, window)
-    score = {"perplexity": nn.functional.nll_loss(got, window[1:]).item()}
+    window, scored = passage.tokens.to(device), passage.scored.to(device)
+    following = window[1:][scored]
+    got, states = _predict(model, window, scored)
+    score = {"perplexity": nn.functional.nll_loss(got, following).item()}
     if reference is None:
         return score, []
-    want, exact_states = _predict(reference, window)
-    score["reference_perplexity"] = nn.functional.nll_loss(want, window[1:]).item()
+    want, exact_states = _predict(reference, window, scored)
+    score["reference_perplexity"] = nn.functional.nll_loss(want, following).item()
     score["top1_agreement"] = (got.argmax(-1) == want.argmax(-1)).float().mean().item()
     score["kl"] = got.neg_().add_(want).mul_(want.exp_()).sum(-1).mean().item()
     if [state.shape for state in states] != [state.shape for state in exact_states]:
@@ -111,17 +120,22 @@ def _score(
     ]
 
 
-def _predict(model: nn.Module, window: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+def _predict(model: nn.Module, window: Tensor, scored: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
     output = model(input_ids=window[None], use_cache=False, output_hidden_states=True)
-    return output.logits[0, :-1].float().log_softmax(-1), output.hidden_states[1:]
+    return output.logits[0, :-1][scored].float().log_softmax(-1), output.hidden_states[1:]
 
 
-def _summary(values: list[float], is_log: bool) -> tuple[float | None, float | None]:
-    """The mean and its standard error. A perplexity is averaged as its logarithm."""
+def _summary(
+    values: list[float], counts: Tensor, is_log: bool
+) -> tuple[float | None, float | None]:
+    """The mean over tokens and its standard error. A perplexity is averaged as its logarithm."""
     if not values:
         return None, None
     samples = torch.tensor(values, dtype=torch.float64)
-    mean = (samples.mean().exp() if is_log else samples.mean()).item()
+    weights = counts / counts.sum()
+    centre = weights @ samples
+    mean = (centre.exp() if is_log else centre).item()
     if len(values) == 1:
         return mean, None
-    return mean, samples.std().item() / math.sqrt(len(values)) * (mean if is_log else 1)
+    error = (weights * (samples - centre)).norm().item() * (len(values) / (len(values) - 1)) ** 0.5
+    return mean, error * (mean if is_log else 1)

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mxfp4_linear import load_model
+from mxfp4_linear.integrations.transformers import sampling
 from mxfp4_linear.tools.convert import convert
 from mxfp4_linear.tools.eval import evaluate
 from tests.checkpoints import (
@@ -195,3 +196,47 @@ def test_the_error_includes_the_rounding_of_activations(source, text, tmp_path):
         report = convert(source, tmp_path / mode, calibration=text, windows=8, activations=mode)
         errors[mode] = next(x.error for x in report.layers if x.name == DOWN)
     assert errors["mxfp4"] > 0.1 and errors["bf16"] < 0.01
+
+
+def test_text_that_the_model_writes_beats_rounding(source, tmp_path, device):
+    # Its own text shows a random model nothing to fit to. A trained one has outlying channels.
+    tensors = tensors_of(source)
+    for name in tensors:
+        if name.endswith("layernorm.weight"):
+            tensors[name][::32] *= 8
+        elif name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight", "up_proj.weight")):
+            tensors[name][:, ::32] /= 8
+    rewrite(source, tensors)
+    options = {"transform": "wush", "activations": "mxfp4", "device": device}
+    convert(source, tmp_path / "dest", calibration="auto", windows=16, **options)
+    assert kl(tmp_path / "dest", source) < 0.8 * kl(source, source, activations="mxfp4")
+
+
+@pytest.mark.parametrize(
+    ("where", "batches"), [(("Sampling text", 70), 1), (("Calibrating", 1), 0)]
+)
+def test_interrupted_sampling_resumes_to_the_same_bytes(
+    source, tmp_path, monkeypatch, notices, where, batches
+):
+    def stop(stage, done, total):
+        if (stage, done) == where:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(sampling, "_BATCH", 2)
+    options, steps = {"calibration": "auto", "windows": 3, "window_size": 64}, []
+    convert(source, tmp_path / "unbroken", **options)
+    with pytest.raises(KeyboardInterrupt):
+        convert(source, tmp_path / "dest", progress=stop, **options)
+    convert(source, tmp_path / "dest", progress=lambda *at: steps.append(at[0]), **options)
+    assert steps.count("Sampling text") == 63 * batches
+    assert f"resuming: {2 - batches} of 2 batches" in notices.text
+    assert contents(tmp_path / "dest") == contents(tmp_path / "unbroken")
+
+
+def test_chats_calibrate_as_their_rendered_text_does(source, text, tmp_path):
+    (source / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    text.write_text("Q: " + (question := text.read_text()))
+    chats = [[{"role": "user", "content": question}]]
+    for name, calibration in ("chats", chats), ("text", text):
+        convert(source, tmp_path / name, calibration=calibration, windows=1)
+    assert contents(tmp_path / "chats") == contents(tmp_path / "text")

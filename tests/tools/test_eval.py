@@ -57,7 +57,7 @@ def test_text_as_windows_saves_it_scores_the_same(source, text):
     ("content", "options", "message"),
     [
         (b"short", {}, "5 tokens, which is shorter than one window of 128"),
-        (b"", {}, "0 tokens"),
+        (b"", {}, "nothing to score"),
         ("café ".encode("cp1252") * 99, {}, "save it as UTF-8"),
         ("text ".encode("utf-16") * 99, {}, "save it as UTF-8"),
         ("text ".encode("utf-16-le") * 99, {}, "save it as UTF-8"),
@@ -73,3 +73,21 @@ def test_unusable_text(source, text, content, options, message):
 def test_a_reference_with_another_vocabulary(source, text, tmp_path):
     with pytest.raises(ValueError, match="different vocabularies"):
         evaluate(source, text, reference=tiny_checkpoint(tmp_path / "other", vocab_size=300))
+
+
+def test_chats_are_scored_on_the_assistants_tokens(source):
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    (source / "chat_template.jinja").write_text(template)
+    pairs = [("Who?", "Me"), ("And why is that?", "For a much longer reason")]
+    chats = [
+        [{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs
+    ]
+    result = evaluate(source, chats, activations="bf16", device="cpu")
+    tokenizer, exact, losses = AutoTokenizer.from_pretrained(source), checkpoints.tiny_model(), []
+    for question, answer in pairs:
+        tokens = torch.tensor([tokenizer(question + answer).input_ids])
+        labels = tokens.clone().index_fill(1, torch.arange(len(question)), -100)
+        losses += [exact.float()(tokens, labels=labels).loss.item()] * len(answer)
+    assert (result.windows, result.scored_tokens) == (2, len(losses))
+    want = torch.tensor(losses).mean().exp().item()
+    assert result.reference_perplexity == pytest.approx(want, rel=1e-4)

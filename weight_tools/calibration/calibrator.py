@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from weight_tools.calibration import sensitivity
 from weight_tools.calibration.fitting import Fitted, LayerFit
-from weight_tools.calibration.sample import Sample
+from weight_tools.calibration.sample import SampleSource
 from weight_tools.calibration.sites import DecoderLayer, Model, Site, find_sites
 from weight_tools.calibration.store import recall, store
 from weight_tools.checkpoint.matrices import Matrix
@@ -25,22 +26,23 @@ _SURVEY_WINDOWS = 4
 class TextCalibrator:
     """`build` makes a model for the chosen layers. `notify` takes what the user should hear."""
 
-    sample: Sample
+    source: SampleSource
     build: Callable[[Checkpoint, Collection[str]], Model]
     notify: Callable[[str], None]
     progress: Progress = silent
 
     def record(self) -> dict[str, Any]:
-        return self.sample.record()
+        return self.source.record()
 
     def run(
         self, checkpoint: Checkpoint, chosen: Mapping[str, Matrix], recipe: Recipe, work: Path
     ) -> Calibrated:
+        sample = self.source.read(work)
         model = self.build(checkpoint, set(chosen))
         paths = [work / f"calibrated-{index}" for index in range(len(model))]
         if done := sum(path.exists() for path in paths):
             self.notify(f"resuming: {done} of {len(paths)} decoder layers are already calibrated")
-        precisions = self._survey(model, recipe)
+        precisions = self._survey(model, sample.tokens, recipe)
         result = Calibrated()
 
         def fit(layer: DecoderLayer) -> None:
@@ -48,7 +50,7 @@ class TextCalibrator:
             by_name = {name: mode for site, mode in own.items() for name in site.names}
             stored = recall(path, by_name) if path.exists() else {}
             known = {n: _fitted(*entry, layer.hidden.device) for n, entry in stored.items()}
-            fitted = LayerFit(layer, self.sample, own, recipe.transform, known, self.notify).run()
+            fitted = LayerFit(layer, sample, own, recipe.transform, known, self.notify).run()
             if not stored:
                 store(path, fitted)
             for name, (matrix, error) in recall(path, by_name).items():
@@ -64,10 +66,12 @@ class TextCalibrator:
 
         if not done:
             self.progress("Calibrating", 0, len(model))
-        model.sweep(self.sample.tokens.repeat(2, 1), fit)
+        model.sweep(sample.tokens.repeat(2, 1), fit)
         return result
 
-    def _survey(self, model: Model, recipe: Recipe) -> dict[int, dict[Site, str | None]]:
+    def _survey(
+        self, model: Model, tokens: Tensor, recipe: Recipe
+    ) -> dict[int, dict[Site, str | None]]:
         """Each layer's sites with their activations; None for those to leave unquantized."""
         usual = recipe.fresh_activations
         sites: dict[int, list[Site]] = {}
@@ -87,7 +91,6 @@ class TextCalibrator:
             self.progress("Surveying", layer.index + 1, len(model))
 
         is_mixed = recipe.mxfp8_share or recipe.unquantized_share
-        tokens = self.sample.tokens
         model.sweep(tokens[:_SURVEY_WINDOWS] if is_mixed else tokens[:1, :32], measure)
         total = sum(site.weights for found in sites.values() for site in found)
         dense = sensitivity.most_sensitive(of_both, recipe.unquantized_share * total)

@@ -2,7 +2,8 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +11,14 @@ from torch import Tensor
 _WINDOWS_FOR_EACH_JUDGE = 24
 _CONTEXT = 12  # a token repeats the text if it ends a run of this many that was seen before
 _FEWEST_FITTED, _FEWEST_JUDGES = 64, 16
+
+
+class SampleSource(Protocol):
+    def record(self) -> dict[str, Any]:
+        """What identifies the tokens, without making them."""
+
+    def read(self, work: Path) -> "Sample":
+        """The tokens. Work that is worth resuming goes into the folder `work`."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,9 @@ class Sample:
                 f"different tokens where {least:.0f} are needed: give varied text"
             )
         return cls(tokens, fitted, judges)
+
+    def read(self, work: Path) -> "Sample":
+        return self
 
     def record(self) -> dict[str, Any]:
         length = self.tokens.shape[1]

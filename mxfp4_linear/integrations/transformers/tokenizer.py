@@ -44,6 +44,11 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     return tokenizer
 
 
+def encode(tokenizer: Any, text: str) -> list[int]:
+    """With no special tokens but those that the text spells out."""
+    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+
 def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
     """`messages` as the model reads them. `options` are those of `apply_chat_template`."""
     folder = Path(tokenizer.name_or_path)
