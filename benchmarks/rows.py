@@ -68,14 +68,12 @@ def main() -> bool:
 def ways_to_produce(kind, residual, weight, transform):
     """The norm and then the layer's own quantizer; and the fused producer."""
     problem = Problem(SIZE, SIZE, SIZE, "mxfp4", transform_block=0 if transform is None else 32)
-    staged = []
-    quantize = steps.staging_to_bf16(problem, lambda activations, *_: staged.append(activations))
+    quantize = steps.stager(problem)
     produce = launches.producer(problem, steps.bf16_feed(problem, None), kind, EPS, False)
 
     def apart(x):
         normed, _ = launches.map_rows(x, 1, kind, residual, weight, None, EPS)
-        quantize(normed, None, None, None, transform, None)
-        return staged.pop()
+        return quantize(normed, transform)
 
     def fused(x):
         y, summed = torch.empty_like(x), None if residual is None else torch.empty_like(x)

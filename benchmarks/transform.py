@@ -27,14 +27,8 @@ def compare(*contenders: tuple[Callable[[Any], Tensor], Sequence[Any]]) -> list[
 def quantizer(matrices: Tensor | None) -> Callable[[Tensor], Tensor]:
     """The kernel that a W4A4 layer runs before its GEMM, with the GEMM left out."""
     problem = Problem(SIZE, SIZE, SIZE, "mxfp4", transform_block=0 if matrices is None else BLOCK)
-    staged: list[Tensor] = []
-    run = steps.staging_to_bf16(problem, lambda x, *_: staged.append(x), many_tokens=True)
-
-    def quantize(x: Tensor) -> Tensor:
-        run(x, x, x, None, matrices, x)
-        return staged.pop()
-
-    return quantize
+    stage = steps.stager(problem, many_tokens=True)
+    return lambda x: stage(x, matrices)
 
 
 def kernels(name: str, matrices: Tensor) -> None:

@@ -4,23 +4,21 @@ The producer writes transformed, quantized activations in the form that the devi
 As in the linear op, the path is chosen inside.
 """
 
-import functools
 import math
 from collections.abc import Callable
-from dataclasses import astuple
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, ops, planning, rows
-from mxfp4_linear.packing import LayerSpec
-from mxfp4_linear.planning import Problem, devices, tables
+from mxfp4_linear import backends, calls, ops, packed, planning, rows
+from mxfp4_linear.packed import LayerSpec, PackedWeight
+from mxfp4_linear.planning import Problem, devices
 from mxfp4_linear.registration import define_op
 
 SILU_MUL = "silu_mul"  # its x is [gate, up] along the last dimension
 
-# run(x, residual, norm_weight, norm_bias, summed, codes, scales, bias, transform, out)
+# run(x, residual, norm_weight, norm_bias, summed, weight, out)
 _Runner = Callable[..., None]
 
 
@@ -38,79 +36,61 @@ def runner(problem: Problem, family: str, producer: str, eps: float, per_block: 
 
     def run(
         x: Tensor, other: Tensor | None, norm_weight: Tensor | None, norm_bias: Tensor | None,
-        summed: Tensor | None, codes: Tensor, scales: Tensor, bias: Tensor | None,
-        transform: Tensor | None, out: Tensor,
+        summed: Tensor | None, weight: PackedWeight, out: Tensor,
     ) -> None:  # fmt: skip
         activations = feed.allocate(x)
         buffers = activations if isinstance(activations, tuple) else (activations, None)
         other = x[:, problem.k :] if producer == SILU_MUL else other
-        produce(x, other, norm_weight, norm_bias, summed, transform, *buffers)
-        feed.gemm(activations, codes, scales, bias, out)
+        produce(x, other, norm_weight, norm_bias, summed, weight.transform, *buffers)
+        feed.gemm(activations, weight.codes, weight.scales, weight.bias, out)
 
     return run
-
-
-def warm_up(
-    codes: Tensor, scales: Tensor, bias: Tensor | None, transform: Tensor | None,
-    spec: LayerSpec, dtype: torch.dtype, max_tokens: int,
-) -> None:  # fmt: skip
-    """Compile the GEMMs that `ops.warm_up` does not: the twins of those that quantize inside."""
-    problem = ops.describe(spec, max_tokens, dtype, codes.device, bias, transform)
-    for plan, m in planning.distinct_plans(problem, spec.target).items():
-        if plan.fused:
-            x = codes.new_zeros(m, 2 * spec.k, dtype=dtype)
-            linear(
-                x, None, None, None, 0.0, SILU_MUL, codes, scales, bias, transform, *astuple(spec)
-            )
 
 
 def _run(
     x: Tensor, residual: Tensor | None, norm_weight: Tensor | None, norm_bias: Tensor | None,
-    eps: float, producer: str,
-    codes: Tensor, scales: Tensor, bias: Tensor | None, transform: Tensor | None, *layer: Any,
+    eps: float, producer: str, *flat_weight: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    spec, m = LayerSpec(*layer), math.prod(x.shape[:-1])
-    signs = [ops.signature(t) for t in (bias, transform, residual, norm_weight, norm_bias)]
+    weight, m = packed.unflatten(*flat_weight), math.prod(x.shape[:-1])
+    spec, norm_operands = weight.spec, (residual, norm_weight, norm_bias)
+    signs = map(calls.signature, (weight.bias, weight.transform, *norm_operands))
     with torch.cuda.device_of(x):
-        run = _prepare(spec, m, x.dtype, x.device, producer, eps, tables.in_force(), *signs)
+        run = _prepare(spec, m, x.dtype, x.device, producer, eps, *signs)
         if run is None:
             x, other = x.chunk(2, dim=-1) if producer == SILU_MUL else (x, residual)
             made, total = rows.run_map(x, x.dim() - 1, producer, other, norm_weight, norm_bias, eps)
-            return ops.linear(made, codes, scales, bias, transform, spec), total
+            return ops.linear(made, weight), total
         y, summed = _outputs(x, residual, spec.n)
-        inputs = [_aligned(t) for t in (x.reshape(m, -1), residual, norm_weight, norm_bias)]
-        operands = codes, scales, bias, transform, y.view(m, spec.n)
-        run(*inputs, None if residual is None else summed, *operands)
+        inputs = [t if t is None else calls.aligned(t) for t in (x.reshape(m, -1), *norm_operands)]
+        run(*inputs, None if residual is None else summed, weight, y.view(m, spec.n))
         return y, summed
 
 
-@functools.lru_cache(maxsize=16384)
+@calls.once_for_each_call
 def _prepare(
     spec: LayerSpec, m: int, dtype: torch.dtype, device: torch.device, producer: str, eps: float,
-    tables_in_force: object, bias: Any, transform: Any, *norm_operands: Any,
+    bias: Any, transform: Any, *norm_operands: Any,
 ) -> _Runner | None:  # fmt: skip
-    problem = ops.describe(spec, m, dtype, device, ops.like(bias), ops.like(transform))
+    problem = ops.problem_of(spec, m, dtype, device, calls.like(bias), calls.like(transform))
     per_block = transform is not None and len(transform[0]) == 3
     run: _Runner | None = runner(problem, spec.family, producer, eps, per_block)
     return run
-
-
-def _aligned(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _outputs(x: Tensor, residual: Tensor | None, n: int) -> tuple[Tensor, Tensor]:
     return x.new_empty(*x.shape[:-1], n), x.new_empty(0 if residual is None else x.shape)
 
 
+def _fake(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    _norm_weight, _norm_bias, _eps, _producer, *weight = rest
+    return _outputs(x, residual, packed.unflatten(*weight).spec.n)
+
+
 # From `codes` on, the arguments are the linear op's. Returns y, and x + residual if there is one.
 linear = define_op(
     "fused_linear",
     "(Tensor x, Tensor? residual, Tensor? norm_weight, Tensor? norm_bias, float eps, str producer, "
-    "Tensor codes, Tensor scales, Tensor? bias, Tensor? transform, int n, int k, "
-    "str family, str activations, bool batch_invariant) -> (Tensor, Tensor)",
+    f"{packed.SCHEMA}) -> (Tensor, Tensor)",
     _run,
-    lambda x, residual, *rest: _outputs(x, residual, n=rest[8]),
+    _fake,
 )

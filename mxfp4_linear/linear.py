@@ -6,8 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mxfp4_linear import ops, packing
+from mxfp4_linear import calls, ops, packing, warming
 from mxfp4_linear.lazy_weight import LazyWeight, outside_compiled_graphs
+from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import devices
 from weight_tools import transforms
 from weight_tools.codec import MXFP4Tensor, quantize, require_finite, require_weight_shape
@@ -97,6 +98,13 @@ class MXFP4Linear(nn.Module):
         like = torch.empty(shape, dtype=self._weight_dtype, device="meta")
         return LazyWeight(self, like, self.codes.device)
 
+    @property
+    def packed(self) -> PackedWeight:
+        # Read directly: nn.Module's attribute look-up costs about a microsecond each.
+        held: dict[str, Any] = self._buffers
+        bias = self._parameters["bias"]
+        return PackedWeight(held["codes"], held["scales"], bias, held["transform"], self.spec)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             self.write_weight(value)
@@ -105,19 +113,16 @@ class MXFP4Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if torch._C._is_any_autocast_enabled():
-            x = ops.autocast(x)
-        # Read directly: nn.Module's attribute look-up costs about a microsecond each.
-        held: dict[str, Any] = self._buffers
-        bias = self._parameters["bias"]
-        return ops.linear(x, held["codes"], held["scales"], bias, held["transform"], self.spec)
+            x = calls.autocast(x)
+        return ops.linear(x, self.packed)
 
     def dequantize(self) -> Tensor:
         """The fp32 [N, K] weight that the layer multiplies by."""
-        return packing.dequantize(self.codes, self.scales, self.spec)
+        return packing.dequantize(self.packed)
 
     def quantized_weight(self) -> MXFP4Tensor:
         """The weight in plain MXFP4, whatever its layout in memory."""
-        return packing.unpack(self.codes, self.scales, self.spec)
+        return packing.unpack(self.packed)
 
     def read_weight(self) -> Tensor:
         """The [N, K] matrix for inputs that are not transformed, in the layer's dtype."""
@@ -152,8 +157,7 @@ class MXFP4Linear(nn.Module):
 
     def warm_up(self, max_tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
         """Compile now all that inputs of up to `max_tokens` rows can need."""
-        operands = self.codes, self.scales, self.bias, self.transform
-        ops.warm_up(*operands, self.spec, dtype, max_tokens)
+        warming.warm_up([self.packed], dtype, max_tokens)
 
     def extra_repr(self) -> str:
         text = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -161,7 +165,7 @@ class MXFP4Linear(nn.Module):
         return text if self.transform is None else f"{text}, transform={list(self.transform.shape)}"
 
     def _pack(self, weight: MXFP4Tensor, batch_invariant: bool) -> None:
-        codes, scales, self.spec = packing.pack(
+        codes, scales, _, _, self.spec = packing.pack(
             weight, self._requested_activations, batch_invariant
         )
         self._packed_on = codes.device

@@ -1,36 +1,18 @@
 """Putting a plain MXFP4 weight into its device's layout, and taking it out again."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from mxfp4_linear import backends
 from mxfp4_linear.backends.base import EVERY_PATH
 from mxfp4_linear.notices import info_once, warn_once
+from mxfp4_linear.packed import LayerSpec, PackedWeight
 from mxfp4_linear.planning import devices
 from weight_tools.codec import MXFP4Tensor, require_weight_shape
 
 
-@dataclass(frozen=True)
-class LayerSpec:
-    """All that the op must know of a packed weight besides its tensors."""
-
-    n: int
-    k: int
-    family: str  # whose layout the tensors are in
-    activations: str  # never "auto"
-    batch_invariant: bool
-
-    @property
-    def target(self) -> devices.Family:
-        return devices.family_named(self.family)
-
-
-def pack(
-    q: MXFP4Tensor, activations: str = "auto", batch_invariant: bool = False
-) -> tuple[Tensor, Tensor, LayerSpec]:
-    """New tensors (codes, scales) that hold `q` in the layout of the device it is on."""
+def pack(q: MXFP4Tensor, activations: str = "auto", batch_invariant: bool = False) -> PackedWeight:
+    """A copy of `q` in the layout of the device it is on, so far with no bias and no transform."""
     if len(q.shape) != 2:
         raise ValueError(f"a linear layer's weight is [N, K], not {list(q.shape)}")
     n, k = q.shape
@@ -44,16 +26,19 @@ def pack(
         if refusal := _refusal(backends.backend_of(family), q, resolved):
             warn_once(f"a weight of N={n}, K={k} takes the slower portable kernel: {refusal}")
             family = devices.PORTABLE
-    return *family.layout.shuffle(q), LayerSpec(n, k, family.name, resolved, batch_invariant)
+    spec = LayerSpec(n, k, family.name, resolved, batch_invariant)
+    return PackedWeight(*family.layout.shuffle(q), None, None, spec)
 
 
-def unpack(codes: Tensor, scales: Tensor, spec: LayerSpec) -> MXFP4Tensor:
+def unpack(weight: PackedWeight) -> MXFP4Tensor:
     """The plain MXFP4 weight, on the same device."""
+    codes, scales, _, _, spec = weight
     return spec.target.layout.unshuffle(codes, scales, spec.n, spec.k)
 
 
-def dequantize(codes: Tensor, scales: Tensor, spec: LayerSpec) -> Tensor:
+def dequantize(weight: PackedWeight) -> Tensor:
     """The fp32 [n, k] weight."""
+    codes, scales, _, _, spec = weight
     with torch.cuda.device_of(codes):
         return backends.backend_of(spec.target).dequantize(codes, scales, spec.n, spec.k)
 

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from dataclasses import astuple
 
 import pytest
 import torch
@@ -78,8 +77,7 @@ def test_fusing_keeps_the_result(device, case):
         tensors, transform = operands(case, m, device)
         weight, bias = quantize(torch.randn(256, k, device=device)), torch.randn(256)
         layer = MXFP4Linear(weight, bias, activations=activations, transform=transform)
-        held = layer.codes, layer.scales, layer.bias, layer.transform, *astuple(layer.spec)
-        y, summed = fused.linear(*tensors, EPS, producer, *held)
+        y, summed = fused.linear(*tensors, EPS, producer, *layer.packed.flatten())
         made, expected_sum = produce(rows.run_map, producer, *tensors)
         assert torch.equal(summed, expected_sum)
         if m and device != "cpu":

@@ -320,7 +320,7 @@ def test_compiles_to_one_op_for_every_token_count(device):
         x = tokens(m, 96, device=device)
         check(compiled(x), x)
     assert graphs == [["mxfp4_linear.linear.default"]]
-    operands = x, layer.codes, layer.scales, layer.bias, None, *vars(layer.spec).values()
+    operands = x, *layer.packed.flatten()
     torch.library.opcheck(torch.ops.mxfp4_linear.linear.default, operands)
 
 

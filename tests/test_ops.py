@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mxfp4_linear import backends, ops
+from mxfp4_linear import backends, calls, ops
 from mxfp4_linear.planning import devices
 from mxfp4_linear.registration import is_unobserved
 from mxfp4_linear.tools.workload import Workload
@@ -44,7 +44,7 @@ assert torch.ops.mxfp4_linear.linear.default.name() == "mxfp4_linear::linear"
 
 @pytest.mark.parametrize("m", [512, 700])
 def test_long_inputs_are_cut_into_launches(m, monkeypatch):
-    monkeypatch.setattr(ops, "_LAUNCH_ELEMENTS", 256 * 400)
+    monkeypatch.setattr(calls, "LAUNCH_ELEMENTS", 256 * 400)
     tokens = Workload(41, 70, "cpu", bias=True).tokens(m)
     tokens.check(tokens.workload.layer(tokens.x))
     tokens.check(tokens.workload.layer(tokens.x.view(2, -1, 70)).view(m, 41))

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Plan, Problem
 from weight_tools.codec import MXFP4Tensor
 
-# run(x, codes, scales, bias, transform, out) fills `out`. x [..., k] and out [..., n] have m rows,
+# run(x, weight, out) fills `out`. x [..., k] and out [..., n] have m rows,
 # at least 1; they are not flattened, as a view costs half a launch. They are contiguous, 16-byte
 # aligned, under 2 GiB even as fp32, and on the current device. Every call of one runner has the
 # same shapes and dtypes.
-Runner = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor], None]
+Runner = Callable[[Tensor, PackedWeight, Tensor], None]
 
 EVERY_PATH = "every path"  # in `unavailable`: weights go to the portable kernel instead
 

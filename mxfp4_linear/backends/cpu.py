@@ -9,6 +9,7 @@ from mxfp4_linear import reference
 from mxfp4_linear.backends.base import Backend, Runner
 from mxfp4_linear.kernels import cpu as native
 from mxfp4_linear.notices import warn_once
+from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.cpu import NATIVE
 from weight_tools.codec import dequantize
@@ -33,10 +34,8 @@ class CpuBackend(Backend):
         tile_n = round_up(1 + _SLOW_TILE_WEIGHTS // problem.k, layout.PANEL)
         tile_m = 1 if problem.batch_invariant else problem.m
 
-        def run(
-            x: Tensor, codes: Tensor, scales: Tensor,
-            bias: Tensor | None, transform: Tensor | None, out: Tensor,
-        ) -> None:  # fmt: skip
+        def run(x: Tensor, weight: PackedWeight, out: Tensor) -> None:
+            codes, scales, bias, transform, _ = weight
             x, out = x.view(problem.m, -1), out.view(problem.m, -1)
             rounded = [
                 reference.round_activations(rows, problem.activations, transform)
@@ -45,10 +44,10 @@ class CpuBackend(Backend):
             for start in range(0, problem.n, tile_n):
                 stop = min(start + tile_n, problem.n)
                 panels = slice(start // layout.PANEL, (start + tile_n) // layout.PANEL)
-                weight = self.dequantize(codes[panels], scales[panels], stop - start, problem.k)
+                tile = self.dequantize(codes[panels], scales[panels], stop - start, problem.k)
                 tile_bias = None if bias is None else bias[start:stop]
                 for rows, out_rows in zip(rounded, out.split(tile_m), strict=True):
-                    out_rows[:, start:stop] = reference.linear(rows, weight, tile_bias)
+                    out_rows[:, start:stop] = reference.linear(rows, tile, tile_bias)
 
         return run
 
@@ -68,10 +67,8 @@ def _native_runner(problem: Problem) -> Runner:
     m, n, k, block = problem.m, problem.n, problem.k, problem.transform_block
     rounding = native.ROUNDINGS[problem.activations]
 
-    def run(
-        x: Tensor, codes: Tensor, scales: Tensor,
-        bias: Tensor | None, transform: Tensor | None, out: Tensor,
-    ) -> None:  # fmt: skip
+    def run(x: Tensor, weight: PackedWeight, out: Tensor) -> None:
+        codes, scales, bias, transform, _ = weight
         operands = x.new_empty(m * round_up(k, native.CHUNK_STEPS), dtype=torch.float32)
         arguments = native.Gemm(
             x=x.data_ptr(), codes=codes.data_ptr(), scales=scales.data_ptr(), out=out.data_ptr(),

@@ -61,14 +61,24 @@ def staging_to_bf16(
 ) -> Runner:
     """Run `gemm`, which takes bf16 [terms * m, width], after the kernel that makes that of x."""
     if not needs_staging(problem):
-        return lambda x, codes, scales, bias, transform, out: gemm(x, codes, scales, bias, out)
-    feed = bf16_feed(problem, gemm, pdl)
-    m, width, terms = problem.m, feed.width, feed.terms
+        return lambda x, w, out: gemm(x, w.codes, w.scales, w.bias, out)
+    stage = stager(problem, pdl, many_tokens)
+    return lambda x, w, out: gemm(stage(x, w.transform), w.codes, w.scales, w.bias, out)
+
+
+def stager(
+    problem: Problem, pdl: bool = False, many_tokens: bool = False
+) -> Callable[[Tensor, Tensor | None], Tensor]:
+    """f(x, transform) is bf16 [terms * m, width]: x itself, if that needs no staging."""
+    if not needs_staging(problem):
+        return lambda x, transform: x
+    m, width, terms = problem.m, staged_width(problem), bf16_terms(problem)
+    allocate = allocator((terms * m, width), torch.bfloat16)
     block_m, block_k = _transform_tile(problem.transform_block)
     if not many_tokens:  # latency counts, so the least that one program can take
         block_m, block_k = 16, max(problem.transform_block, 32)
     grid = (ceil_div(m, block_m) * ceil_div(width, block_k),)
-    stage = {
+    kernels = {
         per_block: Kernel(
             stage_kernel, grid, K=problem.k, WIDTH=width, ACTIVATIONS=problem.activations,
             TERMS=terms, G=problem.transform_block, PER_BLOCK=per_block, BM=block_m, BK=block_k,
@@ -77,15 +87,12 @@ def staging_to_bf16(
         for per_block in (False, True)
     }  # fmt: skip
 
-    def run(
-        x: Tensor, codes: Tensor, scales: Tensor,
-        bias: Tensor | None, transform: Tensor | None, out: Tensor,
-    ) -> None:  # fmt: skip
-        staged = feed.allocate(x)
-        stage[transform is not None and transform.dim() == 3](x, transform, staged, m)
-        gemm(staged, codes, scales, bias, out)
+    def stage(x: Tensor, transform: Tensor | None) -> Tensor:
+        staged = allocate(x)
+        kernels[transform is not None and transform.dim() == 3](x, transform, staged, m)
+        return staged
 
-    return run
+    return stage
 
 
 def transform(x: Tensor, matrices: Tensor, transposed: bool, out_dtype: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from mxfp4_linear import backends
+from mxfp4_linear import backends, packing
 from mxfp4_linear.linear import MXFP4Linear
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.tools import timing
@@ -107,13 +107,13 @@ def _compile(device: torch.device, problem: Problem, plan: Plan) -> None:
     _start(device)
     family = backends.detect(device)
     # Nothing runs, so any tensors of the right types will do.
-    codes, scales = (t.to(device) for t in family.layout.shuffle(quantize(torch.zeros(1, 1))))
+    weight = packing.pack(quantize(torch.zeros(1, 1, device=device)), problem.activations)
     x, y = (
         torch.empty(problem.m, width, dtype=torch.bfloat16, device=device)
         for width in (problem.k, problem.n)
     )
     with compile_only():
-        backends.backend_of(family).runner(problem, plan)(x, codes, scales, None, None, y)
+        backends.backend_of(family).runner(problem, plan)(x, weight, y)
 
 
 @torch.inference_mode()

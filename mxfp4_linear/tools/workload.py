@@ -75,8 +75,7 @@ class Tokens:
 
     @property
     def problem(self) -> Problem:
-        layer, x = self.workload.layer, self.x
-        return ops.describe(layer.spec, len(x), x.dtype, x.device, layer.bias, layer.transform)
+        return ops.describe(self.workload.layer.packed, len(self.x), self.x.dtype)
 
     def forced(self, plan: Plan) -> "ForcedPlan":
         return ForcedPlan(self, plan)
@@ -122,5 +121,5 @@ class ForcedPlan:
 
     def __call__(self, layer: MXFP4Linear) -> Tensor:
         y = self.x.new_empty(len(self.x), layer.out_features)
-        self.run(self.x, layer.codes, layer.scales, layer.bias, layer.transform, y)
+        self.run(self.x, layer.packed, y)
         return y

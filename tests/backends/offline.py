@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from mxfp4_linear.backends import backend_of
 from mxfp4_linear.backends.launch import compile_only
+from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Problem, hopper
 from mxfp4_linear.planning.devices import family_named
 
@@ -53,7 +54,7 @@ def compile_plan(problem, plan, family="sm90", capability=90, transform=None):
     x, out = (torch.empty(problem.m, width, dtype=dtype) for width in (problem.k, problem.n))
     with compiling_for(capability) as kernels:
         run = backend_of(family_named(family)).runner(problem, plan)
-        run(x, words, words, bias, transform, out)
+        run(x, PackedWeight(words, words, bias, transform, None), out)
     return kernels
 
 

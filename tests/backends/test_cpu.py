@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from mxfp4_linear import MXFP4Linear, ops, reference
+from mxfp4_linear import MXFP4Linear, calls, reference
 from mxfp4_linear.backends import cpu
 from mxfp4_linear.kernels import cpu as native
 from weight_tools import codec
@@ -23,7 +23,8 @@ def use_cpu(monkeypatch):
     """Makes torch report another instruction set, as it does on another CPU."""
 
     def forget():
-        for cached in ops._prepare, cpu._unavailable, native.load:
+        calls.forget()
+        for cached in cpu._unavailable, native.load:
             cached.cache_clear()
 
     def use(name):

@@ -14,6 +14,7 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 
 from mxfp4_linear.backends import backend_of
+from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Problem, devices, hopper
 from tests.backends.offline import CompilingDriver
 from tests.gfx950 import downloads
@@ -75,7 +76,7 @@ def compare_launches(library):
     problem, backend = Problem(7, 4400, 1024), backend_of(devices.family_named("sm90"))
     x, other_x, bias, out = (torch.empty(8, dtype=torch.bfloat16) for _ in range(4))
     codes, scales = (torch.empty(8, dtype=torch.int32) for _ in range(2))
-    rest = codes, scales, bias, None, out
+    rest = PackedWeight(codes, scales, bias, None, None), out
     for path in hopper.DECODE, hopper.STREAM, hopper.PIPELINE:
         tile = next(tile for tile in hopper.TILES if tile.path == path)
         plan = replace(tile, stages=hopper.STAGES[path][0])

@@ -69,8 +69,7 @@ class Case:
         )
 
     def problem(self, layer, m=None):
-        operands = layer.bias, layer.transform
-        return ops.describe(layer.spec, m or self.m, self.x.dtype, layer.codes.device, *operands)
+        return ops.describe(layer.packed, m or self.m, self.x.dtype)
 
     def plan(self, layer, m=None):
         return planning.choose(self.problem(layer, m), family_named(layer.spec.family))
@@ -81,7 +80,7 @@ class Case:
         assert planning.planner(family).allows(problem, plan), plan
         out = self.x.new_empty(self.m, self.n)
         run = backends.backend_of(family).runner(problem, plan)
-        run(self.x, layer.codes, layer.scales, layer.bias, layer.transform, out)
+        run(self.x, layer.packed, out)
         return out
 
     @cached_property

@@ -6,6 +6,7 @@ import torch
 
 from mxfp4_linear import backends
 from mxfp4_linear.kernels.amd.layout import load_codes
+from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning.amd.chips import DECODE
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950.emulation import compiling
@@ -21,7 +22,7 @@ def compile_plan(arch, problem, plan, transform=None):
     bias = x[0] if problem.bias_dtype else None
     with compiling(arch) as gpu:
         run = backends.backend_of(family_named(arch)).runner(problem, plan)
-        run(x, packed, packed, bias, transform, x)
+        run(x, PackedWeight(packed, packed, bias, transform, None), x)
     return gpu.launches
 
 

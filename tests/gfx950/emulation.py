@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import triton
 
-from mxfp4_linear import backends, fused, ops
+from mxfp4_linear import backends, calls
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950 import aiter_launcher
 from tests.gfx950.gpu import Gpu
@@ -38,9 +38,8 @@ def emulated(arch="gfx950", *, aiter=True, tamper=None):
         ):
             stack.enter_context(patch)
         # The ops keep what they prepared by torch device, and the CPU is about to change meaning.
-        for prepared in ops._prepare, fused._prepare:
-            prepared.cache_clear()
-            stack.callback(prepared.cache_clear)
+        calls.forget()
+        stack.callback(calls.forget)
         yield gpu
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mxfp4_linear import backends, planning
+from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Problem
 from mxfp4_linear.planning.amd.chips import ASM, HARDWARE_CONVERSION
 from mxfp4_linear.planning.devices import family_named
@@ -74,8 +75,8 @@ def test_the_source_matches_the_oracle_at_full_size(arch, sizes, options, plan):
     )
     run = backend.runner(problem, plan)
     first, second = (x.new_full((case.m, case.n), torch.nan) for _ in range(2))
-    run(x, codes, scales, bias, transform, first)
-    run(x, codes, scales, bias, transform, second)
+    run(x, PackedWeight(codes, scales, bias, transform, None), first)
+    run(x, PackedWeight(codes, scales, bias, transform, None), second)
     assert case.wrong(first, plan.path) == 0, plan
     assert torch.equal(first, second)
 

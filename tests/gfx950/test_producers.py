@@ -1,7 +1,5 @@
 """The row kernels on AMD GPUs: they compile without spills, and the fused ones feed the GEMMs."""
 
-from dataclasses import astuple
-
 import pytest
 import torch
 
@@ -22,8 +20,7 @@ def spilling(gpu):
 
 
 def run_fused(layer, producer, tensors):
-    held = layer.codes, layer.scales, layer.bias, layer.transform, *astuple(layer.spec)
-    return fused.linear(*tensors, EPS, producer, *held)
+    return fused.linear(*tensors, EPS, producer, *layer.packed.flatten())
 
 
 @pytest.mark.parametrize(

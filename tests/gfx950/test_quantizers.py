@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from mxfp4_linear import backends, reference
+from mxfp4_linear import backends, packing, reference
 from mxfp4_linear.backends.amd import launches
 from mxfp4_linear.planning import Problem
 from mxfp4_linear.planning.amd.chips import HARDWARE_CONVERSION, MI355X
@@ -113,8 +113,8 @@ def test_inside_decode(gpu, activations, in_hardware):
     x, backend = every_value(), backends.backend_of(family_named("gfx950"))
     x = x[(x.abs() < 2.0**127).all(dim=1)]  # E4M3 rounds the very largest up to infinity
     plan = replace(plans.decode(fused=True), block_n=256, warps=8)
-    codes, scales = family_named("gfx950").layout.shuffle(codec.quantize(torch.eye(K)))
+    weight = packing.pack(codec.quantize(torch.eye(K)), activations)
     y = torch.empty_like(x)
-    backend.runner(problem_for(x, activations, in_hardware), plan)(x, codes, scales, None, None, y)
+    backend.runner(problem_for(x, activations, in_hardware), plan)(x, weight, y)
     expected = oracle.round_activations(x.double().numpy(), activations)
     assert np.array_equal(y.double(), oracle.round_to("bfloat16", expected))

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from weight_tools import MXFP4Tensor, dequantize, quantize
-from weight_tools.layouts import hopper, plain
+from weight_tools.layouts import aiter, cpu, hopper, plain
 
 
 @pytest.mark.parametrize("layout", [plain, hopper])
@@ -17,6 +17,16 @@ def test_any_bytes_come_back(layout, n, k, top):
     back = layout.unshuffle(*layout.shuffle(q), n, k)
     assert torch.equal(back.codes, q.codes) and torch.equal(back.scales, q.scales)
     assert back.shape == (n, k)
+
+
+@pytest.mark.parametrize("layout", [plain, hopper, aiter, cpu])
+def test_each_matrix_of_a_stack_is_laid_out_as_it_is_alone(layout):
+    w = torch.randn(2, 3, 21, 300) * torch.tensor([1, 2.0**20, 2.0**-20])[:, None, None]
+    q = quantize(w)
+    stacked, alone = layout.shuffle(q), layout.shuffle(quantize(w[1, 1]))
+    assert all(torch.equal(whole[1, 1], part) for whole, part in zip(stacked, alone, strict=True))
+    back = layout.unshuffle(*stacked, 21, 300)
+    assert torch.equal(back.codes, q.codes) and torch.equal(back.scales, q.scales)
 
 
 def test_padding_is_zeros():
@@ -37,7 +47,7 @@ def test_shifts_and_masks_give_the_tensor_cores_fragments(magnitude):
     decoded = torch.zeros(16, 64, dtype=torch.float64)
     lanes = torch.arange(32)
     for fragment in range(4):
-        word, scale = codes[0, 0, :, fragment], scales[lanes // 4]
+        word, scale = codes[0, 0, :, fragment], scales[0, lanes // 4]
         scale = (scale if fragment < 2 else scale >> 8 | scale << 24) & 0x7F807F80
         shifted = (
             word << 6,
@@ -50,7 +60,7 @@ def test_shifts_and_masks_give_the_tensor_cores_fragments(magnitude):
                 rows = lanes // 4 + 8 * (register % 2)
                 columns = 16 * fragment + 8 * (register // 2) + 2 * (lanes % 4) + half
                 decoded[rows, columns] = bf16(bits & 0x81C081C0, half) * bf16(scale, register % 2)
-    assert torch.equal(decoded * 2.0 ** scales[-1].item(), dequantize(q, torch.float64))
+    assert torch.equal(decoded * 2.0 ** scales[-1, 0].item(), dequantize(q, torch.float64))
 
 
 def test_only_an_extreme_spread_of_scales_is_inexact():

@@ -1,4 +1,7 @@
-"""How each device family keeps an [N, K] weight in memory. Padding decodes to zeros."""
+"""How each device family keeps a [..., N, K] weight in memory. Padding decodes to zeros.
+
+Leading axes stay as they are: each matrix of a stack is laid out as it would be alone.
+"""
 
 from typing import Protocol
 

@@ -20,8 +20,8 @@ SCALE_ROW_MULTIPLE = 256
 def shuffle(q: MXFP4Tensor) -> tuple[Tensor, Tensor]:
     """uint8 codes [N to 32, K to 256 / 2] and scales [N to 256, K to 256 / 32]."""
     codes, scales = plain.pad(q, N_MULTIPLE, K_MULTIPLE)
-    scales = torch.nn.functional.pad(scales, (0, 0, 0, -len(scales) % SCALE_ROW_MULTIPLE))
-    blocks = scales.shape[1]
+    scales = torch.nn.functional.pad(scales, (0, 0, 0, -scales.shape[-2] % SCALE_ROW_MULTIPLE))
+    blocks = scales.shape[-1]
     # [slab, row, block, byte] -> [slab, block, row, byte]
     slabs = codes.view(-1, 16, blocks, 16).transpose(1, 2)
     # [slab, row half, row, step, K half, block] -> [slab, step, block, row, K half, row half]
@@ -30,7 +30,7 @@ def shuffle(q: MXFP4Tensor) -> tuple[Tensor, Tensor]:
 
 
 def unshuffle(codes: Tensor, scales: Tensor, n: int, k: int) -> MXFP4Tensor:
-    blocks = scales.shape[1]
+    blocks = scales.shape[-1]
     rows = codes.view(-1, blocks, 16, 16).transpose(1, 2)
     by_row = scales.view(-1, blocks // 8, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2)
     return plain.unshuffle(rows.reshape(codes.shape), by_row.reshape(scales.shape), n, k)

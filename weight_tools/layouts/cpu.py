@@ -13,15 +13,10 @@ N_MULTIPLE = 4 * PANEL  # the widest tile
 def shuffle(q: MXFP4Tensor) -> tuple[Tensor, Tensor]:
     """Codes as [panel, word, row, byte] and scales as [panel, block, row]."""
     codes, scales = plain.pad(q, N_MULTIPLE, BLOCK)
-    panels = len(codes) // PANEL
-    return (
-        codes.view(panels, PANEL, -1, WORD_BYTES).transpose(1, 2).contiguous(),
-        scales.view(panels, PANEL, -1).transpose(1, 2).contiguous(),
-    )
+    codes = codes.unflatten(-1, (-1, WORD_BYTES)).unflatten(-3, (-1, PANEL))
+    return codes.transpose(-3, -2).contiguous(), scales.unflatten(-2, (-1, PANEL)).mT.contiguous()
 
 
 def unshuffle(codes: Tensor, scales: Tensor, n: int, k: int) -> MXFP4Tensor:
-    rows = len(codes) * PANEL
-    return plain.unshuffle(
-        codes.transpose(1, 2).reshape(rows, -1), scales.transpose(1, 2).reshape(rows, -1), n, k
-    )
+    rows = codes.transpose(-3, -2).flatten(-2).flatten(-3, -2)
+    return plain.unshuffle(rows, scales.mT.flatten(-3, -2), n, k)

@@ -4,9 +4,10 @@ codes: int32 [N / 16, K / 64, 32 lanes, 4 fragments]. A word is one thread's sha
 fragment, so one 16-byte load gives it its share of the tile. The word's bits sit where a shift and
 a mask turn them into bf16 numbers, an idea from OpenAI's triton_kernels.
 
-scales: int32 [N / 16 * K / 64 * 8 + 1]. A word holds bf16 exponents for two rows by two blocks.
+scales: int32 [N / 16 + 1, K / 64 * 8]. A word holds bf16 exponents for two rows by two blocks.
 Masked codes read as 2^-126 times their value, so the exponents carry 2^126. That would overflow
-above scale byte 128: the last word is the excess taken off all of them, which the output gets back.
+above scale byte 128: the last row holds the excess taken off all of them, which the output gets
+back. It is a whole row so that a stack of matrices is one tensor to TMA.
 """
 
 import torch
@@ -28,39 +29,43 @@ _SCALE_BITS = [(bit + 7) % 32 for bit in range(32)]  # byte 0 lands on a bf16's 
 
 def shuffle(q: MXFP4Tensor) -> tuple[Tensor, Tensor]:
     codes, scales = plain.pad(q, TILE_ROWS, TILE_COLUMNS)
-    strips, steps = tile_counts(*q.shape)
+    leading, (strips, steps) = q.shape[:-2], tile_counts(*q.shape[-2:])
     # (strip, row half, group, step, fragment, column half, thread): lane = 4 * group + thread.
-    codes = codes.view(strips, 2, 8, steps, 4, 2, 4).permute(0, 3, 2, 6, 4, 5, 1)
+    codes = codes.view(-1, 2, 8, steps, 4, 2, 4).permute(0, 3, 2, 6, 4, 5, 1)
     excess = _excess(scales)
     exponents = scales + _CARRIED_EXPONENT - excess  # bytes wrap around, which loses nothing
     # (strip, row half, group, step, block)
-    exponents = exponents.view(strips, 2, 8, steps, 2).permute(0, 3, 2, 1, 4)
+    exponents = exponents.view(-1, 2, 8, steps, 2).permute(0, 3, 2, 1, 4)
+    words = _move_bits(exponents.reshape(-1, 4), _SCALE_BITS).view(*leading, strips, steps * 8)
     return (
-        _move_bits(codes.reshape(-1, 4), _CODE_BITS).view(strips, steps, 32, 4),
-        torch.cat((_move_bits(exponents.reshape(-1, 4), _SCALE_BITS), excess.int()[None])),
+        _move_bits(codes.reshape(-1, 4), _CODE_BITS).view(*leading, strips, steps, 32, 4),
+        torch.cat((words, excess.int().expand(*leading, 1, steps * 8)), dim=-2),
     )
 
 
 def unshuffle(codes: Tensor, scales: Tensor, n: int, k: int) -> MXFP4Tensor:
     strips, steps = tile_counts(n, k)
-    codes = _restore_bits(codes, _CODE_BITS).view(strips, steps, 8, 4, 4, 2, 2)
-    codes = codes.permute(0, 6, 2, 1, 4, 5, 3).reshape(strips * TILE_ROWS, -1)
-    exponents = _restore_bits(scales[:-1], _SCALE_BITS).view(strips, steps, 8, 2, 2)
-    exponents = exponents.permute(0, 3, 2, 1, 4).reshape(strips * TILE_ROWS, -1)
-    return plain.unshuffle(codes, exponents + scales[-1].byte() - _CARRIED_EXPONENT, n, k)
+    by_row = *scales.shape[:-2], strips * TILE_ROWS, -1
+    codes = _restore_bits(codes, _CODE_BITS).view(-1, steps, 8, 4, 4, 2, 2)
+    codes = codes.permute(0, 6, 2, 1, 4, 5, 3).reshape(by_row)
+    exponents = _restore_bits(scales[..., :-1, :], _SCALE_BITS).view(-1, steps, 8, 2, 2)
+    exponents = exponents.permute(0, 3, 2, 1, 4).reshape(by_row)
+    return plain.unshuffle(codes, exponents + scales[..., -1:, :1].byte() - _CARRIED_EXPONENT, n, k)
 
 
 def decodes_exactly(q: MXFP4Tensor) -> bool:
     """False if taking off the excess pushes a block that is not all zeros below bf16's range."""
     excess = _excess(q.scales)
-    if not excess:
+    if not excess.any():
         return True
     is_nonzero = (q.codes & 0x77).unflatten(-1, (-1, BLOCK // 2)).amax(-1) > 0
     return not ((q.scales == NAN_SCALE) | (is_nonzero & (q.scales < excess))).any()
 
 
 def _excess(scales: Tensor) -> Tensor:
-    return scales.max().clamp(min=_LARGEST_DIRECT_SCALE) - _LARGEST_DIRECT_SCALE
+    """[..., 1, 1]: one for each matrix."""
+    largest = scales.amax((-2, -1), keepdim=True)
+    return largest.clamp(min=_LARGEST_DIRECT_SCALE) - _LARGEST_DIRECT_SCALE
 
 
 def tile_counts(n: int, k: int) -> tuple[int, int]:

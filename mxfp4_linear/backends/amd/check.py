@@ -15,6 +15,7 @@ from mxfp4_linear import reference
 from mxfp4_linear.backends.amd import launches
 from mxfp4_linear.backends.base import EVERY_PATH
 from mxfp4_linear.notices import warn_once
+from mxfp4_linear.packed import LayerSpec, PackedWeight
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.amd import asm, tiles
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, HARDWARE_CONVERSION, PREFILL, Chip
@@ -71,11 +72,12 @@ def _fault(problem: Problem, plan: Plan, chip: Chip, device: torch.device) -> st
     else:
         expected = reference.linear(x, values, bias, problem.activations)
     codes, scales = aiter.shuffle(weight.to(device))
+    spec = LayerSpec(_N, _K, chip.family, problem.activations, False)
     out = torch.full((_M + _GUARD_ROWS, _N), torch.nan, dtype=x.dtype, device=device)
     try:
         with torch.cuda.device_of(out):
             run = launches.runner(problem, plan, chip)
-            run(x.to(device), codes, scales, bias.to(device), None, out[:_M])
+            run(x.to(device), PackedWeight(codes, scales, bias.to(device), None, spec), out[:_M])
         result, guard = out.cpu().split([_M, _GUARD_ROWS])
     except Exception as error:  # from a compiler, a build or a launch: the caller reports it
         return f"{type(error).__name__}: {str(error).strip()[-300:]}"

@@ -14,6 +14,7 @@ from mxfp4_linear.backends.base import Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.kernels.amd.gemm import gemm_kernel
 from mxfp4_linear.kernels.amd.quantize import quantize_kernel
+from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, HARDWARE_CONVERSION, Chip, padded_k
 from mxfp4_linear.planning.amd.tiles import ELEMENT_BYTES
@@ -30,15 +31,11 @@ def runner(problem: Problem, plan: Plan, chip: Chip) -> Runner:
         return steps.staging_to_bf16(problem, feed(problem, plan, chip).gemm)
     if plan.fused:
         gemm = _triton_gemm(problem, plan, chip)
-        return lambda x, codes, scales, bias, transform, out: gemm(
-            (x, None, transform), codes, scales, bias, out
-        )
+        return lambda x, w, out: gemm((x, None, w.transform), w.codes, w.scales, w.bias, out)
     fed, quantize = feed(problem, plan, chip), quantizer(problem)
 
-    def run(
-        x: Tensor, codes: Tensor, scales: Tensor,
-        bias: Tensor | None, transform: Tensor | None, out: Tensor,
-    ) -> None:  # fmt: skip
+    def run(x: Tensor, weight: PackedWeight, out: Tensor) -> None:
+        codes, scales, bias, transform, _ = weight
         quantized = fed.allocate(x)
         quantize(x, transform, *quantized)
         fed.gemm(quantized, codes, scales, bias, out)

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.logger import init_logger
 
-from mxfp4_linear import fused
+from mxfp4_linear import fused, packed
 from mxfp4_linear.integrations.vllm import NAME, producers
 from mxfp4_linear.integrations.vllm.options import read_options
 from mxfp4_linear.integrations.vllm.producers import CAST, Producer, producer_of, value
@@ -52,8 +52,9 @@ class FusionPass(InductorPass):
 
 def _gains_from_fusion(linear: Any) -> bool:
     """On a GPU even unquantized activations gain, as the GEMM starts while the producer runs."""
-    transform, activations = linear.args[4], linear.args[8]
-    return value(linear).is_cuda or transform is not None or activations != "bf16"
+    weight = packed.unflatten(*linear.args[1:])
+    is_plain = weight.transform is None and weight.spec.activations == "bf16"
+    return value(linear).is_cuda or not is_plain
 
 
 def _fuse(graph: Graph, linear: Node, made: Producer) -> None:

@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 from mxfp4_linear import ops, packing
 from mxfp4_linear.integrations.vllm.loading import Recipe, Shard
 from mxfp4_linear.integrations.vllm.startup import Startup, logger
+from mxfp4_linear.packed import LayerSpec, PackedWeight
 
 # vLLM's own mark for a prepared layer, which it clears before a reload.
 _PREPARED = "_already_called_process_weights_after_loading"
@@ -22,7 +23,7 @@ _PREPARED = "_already_called_process_weights_after_loading"
 class MXFP4LinearMethod(LinearMethodBase):
     uses_meta_device = True
     shard: Shard
-    spec: packing.LayerSpec
+    spec: LayerSpec
 
     def __init__(self, recipe: Recipe, startup: Startup) -> None:
         self.recipe, self.startup = recipe, startup
@@ -45,7 +46,7 @@ class MXFP4LinearMethod(LinearMethodBase):
         if not (self.recipe.is_dummy or self.shard.is_complete(layer)):
             logger.warning("%s: the checkpoint lacks some or all of its tensors", layer.prefix)
         weight, transform = self.shard.take(layer)
-        codes, scales, spec = packing.pack(
+        codes, scales, _, _, spec = packing.pack(
             weight, self.recipe.activations, self.recipe.batch_invariant
         )
         if spec != getattr(self, "spec", spec):
@@ -67,4 +68,7 @@ class MXFP4LinearMethod(LinearMethodBase):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.shard.padding != (0, 0):
             x = nn.functional.pad(x, self.shard.padding)
-        return ops.linear(x, layer.weight, layer.weight_scale, bias, layer.transform, self.spec)
+        return ops.linear(x, self.packed(layer, bias))
+
+    def packed(self, layer: Any, bias: Tensor | None) -> PackedWeight:
+        return PackedWeight(layer.weight, layer.weight_scale, bias, layer.transform, self.spec)

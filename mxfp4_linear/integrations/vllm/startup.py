@@ -1,7 +1,6 @@
 """What happens once, when a model's weights are in: compile key, warm-up and summary."""
 
 import hashlib
-import itertools
 from collections import Counter
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -10,7 +9,7 @@ from weakref import WeakSet
 
 from vllm.logger import init_logger
 
-from mxfp4_linear import fused, ops, planning
+from mxfp4_linear import ops, planning, warming
 from mxfp4_linear.integrations.vllm import NAME
 from mxfp4_linear.integrations.vllm.options import COMPILE_KEY
 from weight_tools.checkpoint.names import IgnoreList
@@ -38,12 +37,7 @@ class Startup:
         if isinstance(self.vllm_config.additional_config, dict):
             self.vllm_config.additional_config[COMPILE_KEY] = self._compile_key()
         on_gpu = {_signature(layer): layer for layer in self.layers if layer.weight.is_cuda}
-        if on_gpu:
-            from mxfp4_linear.backends.launch import compile_in_parallel  # imports Triton
-
-            with compile_in_parallel():
-                self._warm_up(on_gpu.values())
-            self._warm_up(on_gpu.values())
+        self._warm_up(on_gpu.values())
         logger.info("%s", "\n  ".join(self.summary()))
         is_staged = self.vllm_config.parallel_config.pipeline_parallel_size > 1
         for complaint in self.ignore.complaints():
@@ -76,12 +70,14 @@ class Startup:
         return hashlib.sha256(repr((version("mxfp4-linear"), factors)).encode()).hexdigest()
 
     def _warm_up(self, layers: Iterable[Any]) -> None:
-        for layer, op in itertools.product(layers, (ops, fused)):
-            codes, scales, transform = _tensors(layer)
+        by_dtype: dict[Any, list[Any]] = {}
+        for layer in layers:
             # Whether a layer's bias reaches the kernel depends on the rank and on the caller.
             for bias in [None] if layer.bias is None else [None, layer.bias]:
-                operands = codes, scales, bias, transform, layer.quant_method.spec
-                op.warm_up(*operands, layer.params_dtype, self.max_tokens)
+                weight = layer.quant_method.packed(layer, bias)
+                by_dtype.setdefault(layer.params_dtype, []).append(weight)
+        for dtype, weights in by_dtype.items():
+            warming.warm_up(weights, dtype, self.max_tokens, producers=True)
 
 
 def _tensors(layer: Any) -> tuple[Any, Any, Any]:
@@ -96,9 +92,10 @@ def _signature(layer: Any) -> str:
 
 
 def _path(layer: Any, tokens: int) -> str:
-    spec, extras = layer.quant_method.spec, (layer.bias, layer.transform)
-    problem = ops.describe(spec, tokens, layer.params_dtype, layer.weight.device, *extras)
-    return planning.choose(problem, spec.target).path
+    weight = layer.quant_method.packed(layer, layer.bias)
+    return planning.choose(
+        ops.describe(weight, tokens, layer.params_dtype), weight.spec.target
+    ).path
 
 
 def _tally(labels: Iterable[str]) -> str:

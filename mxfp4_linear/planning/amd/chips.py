@@ -14,6 +14,7 @@ HARDWARE_CONVERSION = "hardware_conversion"
 class Chip:
     """Rates are AMD's published peaks, per microsecond."""
 
+    family: str
     has_scaled_cores: bool  # matrix cores that take MXFP4 and MXFP8, and conversions for both
     compute_units: int
     lds_bytes: int  # of one unit
@@ -26,8 +27,12 @@ class Chip:
         return problem.activations if self.has_scaled_cores else "bf16"
 
 
-MI355X = Chip(True, 256, 160 * 1024, clocks=2400, memory_bytes=8e6, bf16_products=2048 * 2400)
-MI300X = Chip(False, 304, 64 * 1024, clocks=2100, memory_bytes=5.3e6, bf16_products=1024 * 2100)
+MI355X = Chip(
+    "gfx950", True, 256, 160 * 1024, clocks=2400, memory_bytes=8e6, bf16_products=2048 * 2400
+)
+MI300X = Chip(
+    "gfx942", False, 304, 64 * 1024, clocks=2100, memory_bytes=5.3e6, bf16_products=1024 * 2100
+)
 
 
 def padded_n(problem: Problem) -> int:

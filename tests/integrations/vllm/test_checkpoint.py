@@ -159,7 +159,7 @@ def dequantized(model):
     from mxfp4_linear import packing
 
     layer = model.get_submodule("model.layers.1.mlp.down_proj")
-    return packing.dequantize(layer.weight, layer.weight_scale, layer.quant_method.spec)
+    return packing.dequantize(layer.quant_method.packed(layer, None))
 
 
 @pytest.mark.slow

@@ -38,9 +38,9 @@ def fused_calls(llm):
             module, names = frame.f_globals["__name__"], frame.f_locals
             if module == "mxfp4_linear.fused":
                 kind = "add_" * (names["residual"] is not None) + names["producer"]
-                calls[kind, names["layer"][3]] += 1
+                calls[kind, names["flat_weight"][7]] += 1
             elif module == "mxfp4_linear.ops":
-                calls["linear", names["activations"]] += 1
+                calls["linear", names["weight"].spec.activations] += 1
 
     sys.setprofile(record)
     llm.generate({"prompt_token_ids": [3, 4, 5]}, SamplingParams(max_tokens=1), use_tqdm=False)
