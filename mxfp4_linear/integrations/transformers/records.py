@@ -40,6 +40,11 @@ class Message(BaseModel):
             raise ValueError("a message has a role and content")
         return {key: value for key, value in fields.items() if value is not None}
 
+    @field_validator("role", mode="before")
+    @classmethod
+    def _in_lower_case(cls, role: Any) -> Any:
+        return role.strip().lower() if isinstance(role, str) else role
+
     @field_validator("content", mode="before")
     @classmethod
     def _joined(cls, content: Any) -> Any:
@@ -155,7 +160,7 @@ def _record(value: Any, place: str) -> Chat | Document:
         value = {"text": value}
     elif isinstance(value, list | tuple):
         value = {"messages": value}
-    if not isinstance(value, Mapping) or all(value.get(k) is None for k in ("messages", "text")):
+    if not isinstance(value, Mapping) or not value.keys() & {"messages", "text"}:
         found = f"the keys {list(value)[:8]}" if isinstance(value, Mapping) else repr(value)[:40]
         raise ValueError(f'{place} has neither "messages" nor "text", but {found}')
     try:

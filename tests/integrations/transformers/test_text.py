@@ -50,6 +50,7 @@ def test_chats_are_rendered_and_only_answers_are_scored(source):
         ("a.jsonl", "\n".join(LINES)),
         ("a.jsonl", "\ufeff" + "\r\n\r\n".join(LINES) + " \r\n\r\n"),
         ("a.jsonl", "".join(f"\ufeff{line}\n" for line in LINES)),
+        ("a.jsonl", "\n".join(LINES).replace("user", "User ")),
         ("a.txt", "\n" + "\n".join(LINES)),
         ("a.json", json.dumps(RECORDS, indent=2)),
         ("a.json", json.dumps(CHATS) + "\n"),
@@ -91,7 +92,7 @@ def test_chats_are_cut_at_the_window_and_skipped_if_no_answer_is_left(source, no
 
 
 def test_each_text_is_scored_apart(source):
-    assert scored(source, ["abcdef", {"text": ""}, {"text": "xyz"}], 4) == [
+    assert scored(source, ["abcdef", {"text": ""}, {"text": None}, {"text": "xyz"}], 4) == [
         ("abcd", "bcd"),
         ("ef", "f"),
         ("xyz", "yz"),
