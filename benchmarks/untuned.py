@@ -12,7 +12,8 @@ from statistics import geometric_mean
 
 from mxfp4_linear import use_table
 from mxfp4_linear.planning.hopper.tiles import BYTES_PER_WEIGHT
-from mxfp4_linear.tools.bench import OURS, READ_FLOOR, Row, bench, mean_gain
+from mxfp4_linear.tools.bench import bench, mean_gain
+from mxfp4_linear.tools.contest import OURS, READ_FLOOR, Row
 from mxfp4_linear.tools.shapes import Shape
 from mxfp4_linear.tools.tune import tune
 

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mxfp4_linear.experts import MXFP4Experts as MXFP4Experts
     from mxfp4_linear.integrations.transformers import load_model as load_model
     from mxfp4_linear.integrations.transformers import quantize_model as quantize_model
     from mxfp4_linear.integrations.transformers import save_model as save_model
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from mxfp4_linear.transform_op import block_transform as block_transform
 
 _HOMES = {
+    "MXFP4Experts": "experts",
     "MXFP4Linear": "linear",
     "block_transform": "transform_op",
     "load_model": "integrations.transformers",

@@ -9,16 +9,21 @@ from torch import Tensor, nn
 from mxfp4_linear import calls, ops, packing, warming
 from mxfp4_linear.lazy_weight import LazyWeight, outside_compiled_graphs
 from mxfp4_linear.packed import PackedWeight
+from mxfp4_linear.packed_module import (
+    STORED_ACTIVATIONS,
+    PackedModule,
+    matrices_of,
+    stored_activations,
+    stored_transform,
+)
 from mxfp4_linear.planning import devices
 from weight_tools import transforms
 from weight_tools.codec import MXFP4Tensor, quantize, require_finite, require_weight_shape
 
 STATE_VERSION = 2
-_STORED_ACTIVATIONS = ("bf16", "mxfp8", "mxfp4")  # a state dict holds the index
-_WEIGHT_KEYS = ("mxfp4_format", "weight_packed", "weight_scale")
 
 
-class MXFP4Linear(nn.Module):
+class MXFP4Linear(PackedModule):
     """`y = A(x') @ self.dequantize().T + bias`, summed in fp32 and rounded to the dtype of x.
 
     `A` quantizes to `activations` ("mxfp4", "mxfp8", or "bf16" for not at all; "auto" picks the
@@ -31,6 +36,7 @@ class MXFP4Linear(nn.Module):
     scales: Tensor
     transform: Tensor | None
     bias: nn.Parameter | None
+    _weight_keys = "mxfp4_format", "weight_packed", "weight_scale"
 
     def __init__(
         self,
@@ -42,7 +48,7 @@ class MXFP4Linear(nn.Module):
         batch_invariant: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(activations)
         if not isinstance(weight, MXFP4Tensor):
             raise TypeError(
                 f"MXFP4Linear takes a quantized weight, not {type(weight).__name__}: "
@@ -51,18 +57,12 @@ class MXFP4Linear(nn.Module):
         self._weight_dtype = dtype or (torch.get_default_dtype() if bias is None else bias.dtype)
         if not self._weight_dtype.is_floating_point:
             raise ValueError(f"a layer's dtype is floating point, not {self._weight_dtype}")
-        self._requested_activations = activations
-        self._is_automatic = activations == "auto"
         self._pack(weight, batch_invariant)
         self.out_features, self.in_features = weight.shape
         if not self.codes.is_meta:
             require_finite(weight, "the weight")
-        if bias is not None:
-            if bias.shape != (self.out_features,):
-                raise ValueError(f"the bias must be [{self.out_features}], not {list(bias.shape)}")
-            bias = nn.Parameter(bias.detach().to(self.codes.device, copy=True), requires_grad=False)
-        self.register_parameter("bias", bias)
-        self._set_transform(transform)
+        self._set_bias("bias", bias, (self.out_features,))
+        self._set_transform("transform", matrices_of(transform, self.in_features))
 
     @classmethod
     def from_linear(
@@ -74,8 +74,9 @@ class MXFP4Linear(nn.Module):
         batch_invariant: bool = False,
     ) -> Self:
         """Quantize `linear` on its device. `transform` is "hadamard", [G, G] or [K/G, G, G]."""
-        weight, matrices = linear.weight.detach(), _matrices(transform)
+        weight = linear.weight.detach()
         _require_matrix(weight)
+        matrices = matrices_of(transform, weight.shape[1])
         devices.resolve_activations(activations, devices.PORTABLE)  # refuses an unknown name
         return cls(
             _quantize(weight, matrices, rule),
@@ -172,85 +173,34 @@ class MXFP4Linear(nn.Module):
         self.register_buffer("codes", codes, persistent=False)
         self.register_buffer("scales", scales, persistent=False)
 
-    def _set_transform(self, transform: Tensor | str | None) -> None:
-        matrices = _matrices(transform)
-        if matrices is not None:
-            transforms.require_usable(matrices, self.in_features)
-            matrices = matrices.to(self.codes.device).clone(memory_format=torch.contiguous_format)
-        self.register_buffer("transform", matrices)
-
-    def _repack_if_moved(self) -> None:
-        if self.codes.device != self._packed_on:
-            self._pack(self.quantized_weight(), self.spec.batch_invariant)
+    def _repack(self) -> None:
+        self._pack(self.quantized_weight(), self.spec.batch_invariant)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Behind .to(), .cuda() and .half(). The buffers keep their dtype and their order."""
-
-        def move(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            is_buffer = any(tensor is buffer for buffer in self._buffers.values())
-            is_altered = moved.dtype != tensor.dtype or not moved.is_contiguous()
-            return tensor.to(moved.device) if is_buffer and is_altered else moved
-
         self._weight_dtype = fn(self.codes.new_empty(0, dtype=self._weight_dtype)).dtype
-        super()._apply(move, recurse)
-        self._repack_if_moved()
-        return self
+        return super()._apply(fn, recurse)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._repack_if_moved()  # torch.load's map_location moves buffers behind our back
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _stored_weights(self) -> tuple[Tensor, ...]:
         weight = self.quantized_weight()
-        recipe = _STORED_ACTIVATIONS.index(self.activations), self.transform is not None
+        recipe = STORED_ACTIVATIONS.index(self.activations), self.transform is not None
         header = torch.tensor([STATE_VERSION, *weight.shape, *recipe], device="cpu")
-        for key, tensor in zip(_WEIGHT_KEYS, (header, weight.codes, weight.scales), strict=True):
-            destination[prefix + key] = tensor
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.transform is not None:  # layers may share one, and writers drop what is shared
-            destination[prefix + "transform"] = self.transform.clone()
+        return header, weight.codes, weight.scales
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], strict: bool,
-        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
-    ) -> None:  # fmt: skip
-        missing = [prefix + key for key in _WEIGHT_KEYS if prefix + key not in state_dict]
-        header, codes, scales = (state_dict.pop(prefix + key, None) for key in _WEIGHT_KEYS)
-        missing_keys.extend(missing)
-        if not missing:
-            try:
-                assign = local_metadata.get("assign_to_params_buffers", False)
-                self._load_weight(
-                    header, codes, scales, state_dict.get(prefix + "transform"), assign
-                )
-            except ValueError as error:
-                error_msgs.append(f"{prefix}weight_packed: {error}")
-                return
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-
-    def _load_weight(
-        self, header: Tensor, codes: Tensor, scales: Tensor, transform: Tensor | None, assign: bool
-    ) -> None:
-        version, *shape = header.tolist()
+    def _load_weights(self, stored: dict[str, Tensor], assign: bool) -> None:
+        version, *shape = stored["mxfp4_format"].tolist()
         if version not in (1, STATE_VERSION):
             raise ValueError(f"this release reads format versions 1 and 2, not {version}")
-        activations = "auto"
+        activations, has_transform = "auto", False
         if version > 1:
             *shape, index, has_transform = shape
-            if index not in range(len(_STORED_ACTIVATIONS)):
-                raise ValueError(f"the stored activations, number {index}, are unknown")
-            if has_transform and transform is None:
-                raise ValueError("the weight was made for a transform, which the state dict lacks")
-            activations = _STORED_ACTIVATIONS[index]
+            activations = stored_activations(index)
         if shape != [self.out_features, self.in_features]:
             raise ValueError(
                 f"the stored weight is {shape}, the layer's {[self.out_features, self.in_features]}"
             )
-        weight = MXFP4Tensor(codes, scales, torch.Size(shape))
-        self._replace(weight, transform, assign, activations if self._is_automatic else None)
+        weight = MXFP4Tensor(stored["weight_packed"], stored["weight_scale"], torch.Size(shape))
+        transform = stored_transform(stored, "transform", has_transform)
+        self._replace(weight, transform, assign, activations)
 
     def _replace(
         self,
@@ -262,19 +212,13 @@ class MXFP4Linear(nn.Module):
         """With `assign` the layer moves to the device of `weight`. A refusal changes nothing."""
         if not weight.codes.is_meta:
             require_finite(weight, "the weight")
-        if transform is not None:
-            transforms.require_usable(transform, self.in_features)
-        self._requested_activations = activations or self._requested_activations
-        before = dict(self.named_buffers(recurse=False))
-        self._pack(weight if assign else weight.to(self.codes.device), self.spec.batch_invariant)
+        matrices = matrices_of(transform, self.in_features)
         # A weight means nothing without its transform, so the two are replaced together.
-        self._set_transform(transform)
-        # A captured graph reads the old storage, so fill that wherever it fits.
-        for name, new in list(self.named_buffers(recurse=False)):
-            old = before.get(name)
-            if not assign and old is not None and (old.shape, old.dtype) == (new.shape, new.dtype):
-                with torch.inference_mode(old.is_inference()):
-                    setattr(self, name, old.copy_(new))
+        with self._replacing(assign, activations):
+            self._pack(
+                weight if assign else weight.to(self.codes.device), self.spec.batch_invariant
+            )
+            self._set_transform("transform", matrices)
 
 
 def _require_matrix(weight: Tensor) -> None:
@@ -289,13 +233,3 @@ def _quantize(weight: Tensor, matrices: Tensor | None, rule: str = "even") -> MX
     if matrices is not None:
         weight = transforms.transform_weight(weight, matrices)
     return quantize(weight, rule)
-
-
-def _matrices(transform: Tensor | str | None) -> Tensor | None:
-    if isinstance(transform, Tensor):
-        return (
-            transform.detach().float() if transform.dtype == torch.float64 else transform.detach()
-        )
-    if transform not in (None, "none", "hadamard"):
-        raise ValueError(f"unknown transform {transform!r}: pass None, 'hadamard' or a tensor")
-    return transforms.hadamard() if transform == "hadamard" else None

@@ -18,7 +18,6 @@ from mxfp4_linear.planning import Problem, devices, tables
 from mxfp4_linear.registration import WithoutGradient, define_op, is_unobserved
 from weight_tools.transforms import block_size
 
-_LAUNCH_ROWS = 2**18  # a grid may have only 65,535 tiles along its second axis
 _ROW_STEP = 256
 
 
@@ -73,7 +72,7 @@ def problem_of(
 def max_rows(problem: Problem) -> int:
     """The most rows that one launch takes."""
     widest = max(problem.n, problem.k) + _ROW_STEP  # with room for a layout's padding
-    return min(calls.LAUNCH_ELEMENTS // widest // _ROW_STEP * _ROW_STEP, _LAUNCH_ROWS)
+    return min(calls.LAUNCH_ELEMENTS // widest // _ROW_STEP * _ROW_STEP, calls.LAUNCH_ROWS)
 
 
 def _run(x: Tensor, weight: PackedWeight) -> Tensor:

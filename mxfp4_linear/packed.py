@@ -1,10 +1,11 @@
 """A weight in its device's layout, with all that an op needs to multiply by it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from mxfp4_linear.nonlinearity import Nonlinearity
 from mxfp4_linear.planning import devices
 
 
@@ -45,7 +46,42 @@ SCHEMA = (
 )
 
 
-def unflatten(*arguments: object) -> PackedWeight:
+def unflatten(*arguments: Any) -> PackedWeight:
     """The inverse of `PackedWeight.flatten`."""
     codes, scales, bias, transform, *layer = arguments
-    return PackedWeight(codes, scales, bias, transform, LayerSpec(*layer))  # type: ignore[arg-type]
+    return PackedWeight(codes, scales, bias, transform, LayerSpec(*layer))
+
+
+class PackedExperts(NamedTuple):
+    """Two stacks. In `up`, gate and up rows take turns; its bias has the gate's half first."""
+
+    up: PackedWeight
+    down: PackedWeight
+    nonlinearity: Nonlinearity
+    weights_on_input: bool = False
+
+    def flatten(self) -> tuple[object, ...]:
+        """The arguments that stand for it in a torch op, as `EXPERTS_SCHEMA` names them."""
+        return *self.up.flatten(), *self.down.flatten(), *self.nonlinearity, self.weights_on_input
+
+
+_PARAMETERS = [parameter.split() for parameter in SCHEMA.split(", ")]
+EXPERTS_SCHEMA = (
+    "".join(f"{kind} {stack}_{name}, " for stack in ("up", "down") for kind, name in _PARAMETERS)
+    + "str nonlinearity, float alpha, float beta, float limit, bool weights_on_input"
+)
+
+
+def unflatten_experts(*arguments: Any) -> PackedExperts:
+    """The inverse of `PackedExperts.flatten`."""
+    count = len(_PARAMETERS)
+    up, down = unflatten(*arguments[:count]), unflatten(*arguments[count : 2 * count])
+    return PackedExperts(up, down, Nonlinearity(*arguments[2 * count : -1]), arguments[-1])
+
+
+class Route(NamedTuple):
+    """Where each token goes: what the router gave, and where its experts are."""
+
+    ids: Tensor
+    weights: Tensor
+    expert_map: Tensor | None

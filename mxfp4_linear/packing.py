@@ -1,14 +1,20 @@
 """Putting a plain MXFP4 weight into its device's layout, and taking it out again."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from mxfp4_linear import backends
 from mxfp4_linear.backends.base import EVERY_PATH
+from mxfp4_linear.nonlinearity import Nonlinearity, gate_first, taking_turns
 from mxfp4_linear.notices import info_once, warn_once
-from mxfp4_linear.packed import LayerSpec, PackedWeight
+from mxfp4_linear.packed import LayerSpec, PackedExperts, PackedWeight
 from mxfp4_linear.planning import devices
+from mxfp4_linear.planning.experts_problem import require_experts_shape
 from weight_tools.codec import MXFP4Tensor, require_weight_shape
+
+_PIECE_WEIGHTS = 2**25
 
 
 def pack(q: MXFP4Tensor, activations: str = "auto", batch_invariant: bool = False) -> PackedWeight:
@@ -17,15 +23,7 @@ def pack(q: MXFP4Tensor, activations: str = "auto", batch_invariant: bool = Fals
         raise ValueError(f"a linear layer's weight is [N, K], not {list(q.shape)}")
     n, k = q.shape
     require_weight_shape(n, k)
-    device = q.codes.device
-    family = backends.detect(device)
-    resolved = devices.resolve_activations(activations, family)
-    if device.type != "meta":
-        if activations == "auto":
-            info_once(f"activations='auto' is {resolved!r} on {family.name}")
-        if refusal := _refusal(backends.backend_of(family), q, resolved):
-            warn_once(f"a weight of N={n}, K={k} takes the slower portable kernel: {refusal}")
-            family = devices.PORTABLE
+    family, resolved = _destination(activations, q)
     spec = LayerSpec(n, k, family.name, resolved, batch_invariant)
     return PackedWeight(*family.layout.shuffle(q), None, None, spec)
 
@@ -43,7 +41,106 @@ def dequantize(weight: PackedWeight) -> Tensor:
         return backends.backend_of(spec.target).dequantize(codes, scales, spec.n, spec.k)
 
 
+def pack_experts(
+    up: MXFP4Tensor,
+    down: MXFP4Tensor,
+    nonlinearity: Nonlinearity,
+    activations: str = "auto",
+    batch_invariant: bool = False,
+) -> PackedExperts:
+    """`pack` for up [E, 2I, H], gate rows first, or [E, I, H] without a gate; and down [E, H, I].
+
+    Each tensor of the result has the experts on its first axis, so that they can be swapped there.
+    """
+    _, hidden, intermediate = experts_sizes(up.shape, down.shape, nonlinearity)
+    if up.codes.device != down.codes.device:
+        raise ValueError(f"up is on {up.codes.device} but down on {down.codes.device}: move one")
+    family, resolved = _destination(activations, up, down)
+
+    def pack_stack(q: MXFP4Tensor, n: int, k: int, is_gated: bool) -> PackedWeight:
+        def shuffle(part: slice) -> tuple[Tensor, Tensor]:
+            codes, scales = (
+                taking_turns(t[part]) if is_gated else t[part] for t in (q.codes, q.scales)
+            )
+            return family.layout.shuffle(MXFP4Tensor(codes, scales, torch.Size((len(codes), n, k))))
+
+        spec = LayerSpec(n, k, family.name, resolved, batch_invariant)
+        return PackedWeight(*in_pieces(shuffle, q.shape), None, None, spec)
+
+    return PackedExperts(
+        pack_stack(up, nonlinearity.packed_rows(intermediate), hidden, nonlinearity.is_gated),
+        pack_stack(down, hidden, intermediate, False),
+        nonlinearity,
+    )
+
+
+def unpack_experts(experts: PackedExperts) -> tuple[MXFP4Tensor, MXFP4Tensor]:
+    """The plain MXFP4 (up, down), on the same device."""
+
+    def unpack_stack(weight: PackedWeight, rows: int, is_gated: bool) -> MXFP4Tensor:
+        def unshuffle(part: slice) -> tuple[Tensor, Tensor]:
+            q = unpack(weight._replace(codes=weight.codes[part], scales=weight.scales[part]))
+            codes, scales = (
+                gate_first(t, rows // 2) if is_gated else t for t in (q.codes, q.scales)
+            )
+            return codes, scales
+
+        shape = torch.Size((len(weight.codes), rows, weight.spec.k))
+        return MXFP4Tensor(*in_pieces(unshuffle, shape), shape)
+
+    up, down, nonlinearity, _ = experts
+    return (
+        unpack_stack(up, nonlinearity.rows(down.spec.k), nonlinearity.is_gated),
+        unpack_stack(down, down.spec.n, False),
+    )
+
+
+def experts_sizes(
+    up: torch.Size, down: torch.Size, nonlinearity: Nonlinearity
+) -> tuple[int, int, int]:
+    """(E, H, I) of stacks of these shapes, which must agree and be within the limits."""
+    if len(down) != 3 or up != (down[0], nonlinearity.rows(down[2]), down[1]):
+        raise ValueError(
+            f"{nonlinearity.name} experts have up [E, {'2I' if nonlinearity.is_gated else 'I'}, H] "
+            f"and down [E, H, I], not {list(up)} and {list(down)}"
+        )
+    count, hidden, intermediate = down
+    require_experts_shape(count, hidden, intermediate, nonlinearity)
+    return count, hidden, intermediate
+
+
+def in_pieces(
+    make: Callable[[slice], tuple[Tensor, Tensor]], shape: torch.Size
+) -> tuple[Tensor, Tensor]:
+    """Stacks (codes, scales) from `make` on a few matrices at a time, to keep temporaries small."""
+    step = max(_PIECE_WEIGHTS // shape[1:].numel(), 1)
+    first = make(slice(step))
+    codes, scales = (tensor.new_empty(shape[0], *tensor.shape[1:]) for tensor in first)
+    for start in range(0, shape[0], step):
+        part = slice(start, start + step)
+        codes[part], scales[part] = make(part) if start else first
+    return codes, scales
+
+
+def _destination(activations: str, *weights: MXFP4Tensor) -> tuple[devices.Family, str]:
+    """The family whose kernels take `weights` where they are, and the resolved activations."""
+    device = weights[0].codes.device
+    family = backends.detect(device)
+    resolved = devices.resolve_activations(activations, family)
+    if device.type != "meta":
+        if activations == "auto":
+            info_once(f"activations='auto' is {resolved!r} on {family.name}")
+        for q in weights:
+            if refusal := _refusal(backends.backend_of(family), q, resolved):
+                n, k = q.shape[-2:]
+                warn_once(f"a weight of N={n}, K={k} takes the slower portable kernel: {refusal}")
+                return devices.PORTABLE, resolved
+    return family, resolved
+
+
 def _refusal(backend: backends.Backend, q: MXFP4Tensor, activations: str) -> str | None:
     # Asked at load, so that its checks do not run inside a graph capture.
-    is_broken = EVERY_PATH in backend.unavailable(q.codes.device, activations)
-    return "the device's own kernels failed" if is_broken else backend.refusal(q)
+    if EVERY_PATH in backend.unavailable(q.codes.device, activations):
+        return "the device's own kernels failed"
+    is_stack = len(q.shape) == 3
+    return (is_stack and backend.experts_fault(q.codes.device, activations)) or backend.refusal(q)

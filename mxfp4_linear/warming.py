@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
-from mxfp4_linear import fused, ops, planning
-from mxfp4_linear.packed import PackedWeight
+from mxfp4_linear import experts_op, fused, ops, planning
+from mxfp4_linear.packed import PackedExperts, PackedWeight
+from mxfp4_linear.planning.experts import distinct_calls
 
 _Call = Callable[[], object]
 
@@ -17,6 +19,29 @@ def warm_up(
     """For inputs of up to `max_tokens` rows. With `producers`, for the fused op's GEMMs too."""
     on_gpu = filter(_compiles, weights)
     _run([call for each in on_gpu for call in _linear_calls(each, dtype, max_tokens, producers)])
+
+
+def warm_up_experts(
+    layers: Iterable[PackedExperts],
+    dtype: torch.dtype,
+    max_tokens: int,
+    top_k: int,
+    expert_map: Tensor | None = None,
+    ids_dtype: torch.dtype = torch.int32,
+    weights_dtype: torch.dtype = torch.float32,
+) -> None:
+    """For up to `max_tokens` tokens. Kernels differ by the dtypes of the ids and of the weights."""
+
+    def call(layer: PackedExperts, m: int) -> None:
+        zeros = layer.up.codes.new_zeros
+        route = zeros(m, top_k, dtype=ids_dtype), zeros(m, top_k, dtype=weights_dtype)
+        experts_op.experts(zeros(m, layer.up.spec.k, dtype=dtype), *route, layer, expert_map)
+
+    def calls_of(layer: PackedExperts) -> list[_Call]:
+        problem = experts_op.describe(layer, max_tokens, top_k, dtype, expert_map)
+        return [partial(call, layer, m) for m in distinct_calls(problem, layer.up.spec.target)]
+
+    _run([each for layer in layers if _compiles(layer.up) for each in calls_of(layer)])
 
 
 def _compiles(weight: PackedWeight) -> bool:

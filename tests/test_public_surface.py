@@ -15,11 +15,22 @@ FUNCTIONS = {
     "weight_tools:quantize": "w rule",
     "weight_tools:dequantize": "q dtype",
     "weight_tools:MXFP4Tensor": "codes scales shape",
-    "mxfp4_linear:MXFP4Linear": "weight bias * activations transform batch_invariant",
+    "mxfp4_linear:MXFP4Linear": "weight bias * activations transform batch_invariant dtype",
     "mxfp4_linear:MXFP4Linear.from_linear": "linear activations rule transform batch_invariant",
     "mxfp4_linear:MXFP4Linear.dequantize": "self",
     "mxfp4_linear:MXFP4Linear.quantized_weight": "self",
     "mxfp4_linear:MXFP4Linear.warm_up": "self max_tokens dtype",
+    "mxfp4_linear:MXFP4Experts": (
+        "up down up_bias down_bias nonlinearity activations "
+        "* limit alpha beta transform weights_on_input batch_invariant"
+    ),
+    "mxfp4_linear:MXFP4Experts.from_weights": (
+        "up down up_bias down_bias nonlinearity activations * rule transform options"
+    ),
+    "mxfp4_linear:MXFP4Experts.forward": "self x ids weights expert_map",
+    "mxfp4_linear:MXFP4Experts.dequantize": "self",
+    "mxfp4_linear:MXFP4Experts.quantized_weights": "self",
+    "mxfp4_linear:MXFP4Experts.warm_up": "self max_tokens top_k dtype * route",
     "mxfp4_linear:block_transform": "x matrices transposed out_dtype",
     "mxfp4_linear:plan": (
         "m n k device activations * dtype bias transform_block batch_invariant unavailable"
@@ -64,10 +75,11 @@ COMMANDS = {
     "selftest": "--device --activations --report --json",
     "bench": (
         "model --shape --tp --tokens --activations --device --table --shipped-tables "
-        "--no-shipped-tables --turns --plot --json"
+        "--no-shipped-tables --turns --plot --json --experts"
     ),
     "tune": (
-        "model --shape --tp --output --max-tokens --activations --device --candidates --jobs --json"
+        "model --shape --tp --output --max-tokens --activations --device --candidates --jobs "
+        "--json --experts"
     ),
 }
 

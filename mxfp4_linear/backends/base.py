@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4_linear.packed import PackedWeight
+from mxfp4_linear.packed import PackedExperts, PackedWeight, Route
 from mxfp4_linear.planning import Plan, Problem
+from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from weight_tools.codec import MXFP4Tensor
 
 # run(x, weight, out) fills `out`. x [..., k] and out [..., n] have m rows,
@@ -17,6 +18,8 @@ from weight_tools.codec import MXFP4Tensor
 # aligned, under 2 GiB even as fp32, and on the current device. Every call of one runner has the
 # same shapes and dtypes.
 Runner = Callable[[Tensor, PackedWeight, Tensor], None]
+# run(x, route, experts, out), on the same terms. The route's indices are int32 or int64.
+ExpertsRunner = Callable[[Tensor, Route, PackedExperts, Tensor], None]
 
 EVERY_PATH = "every path"  # in `unavailable`: weights go to the portable kernel instead
 
@@ -50,6 +53,10 @@ class Backend(ABC):
         """What is unavailable because it is broken, and not merely absent."""
         return frozenset()
 
+    def experts_fault(self, device: torch.device, activations: str) -> str | None:
+        """Why its kernels for experts cannot be trusted. Asked at load, as `unavailable` is."""
+        return None
+
     @abstractmethod
     def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
         """The fp32 [n, k] weight."""
@@ -61,3 +68,7 @@ class Backend(ABC):
     @abstractmethod
     def runner(self, problem: Problem, plan: Plan) -> Runner:
         """Prepare `plan`. What it compiles may depend on `problem.m` only through the plan."""
+
+    @abstractmethod
+    def experts_runner(self, problem: ExpertsProblem, plan: ExpertsPlan) -> ExpertsRunner:
+        """The same for routed experts."""

@@ -1,22 +1,21 @@
 """NVIDIA Hopper: weights are decoded to bf16 in registers, on their way to the tensor cores."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from mxfp4_linear.backends import steps
-from mxfp4_linear.backends.base import Backend, Feed, Runner
-from mxfp4_linear.backends.launch import Kernel
+from mxfp4_linear.backends import experts, hopper_experts, steps
+from mxfp4_linear.backends.base import Backend, ExpertsRunner, Feed, Runner
+from mxfp4_linear.backends.launch import Kernel, multiprocessors
 from mxfp4_linear.backends.tma import TiledKernel, Tiling
 from mxfp4_linear.kernels.hopper.decode import decode_kernel
 from mxfp4_linear.kernels.hopper.pipeline import pipeline_kernel
 from mxfp4_linear.kernels.hopper.stream import stream_kernel
 from mxfp4_linear.kernels.hopper.weights import read_hopper_tile
 from mxfp4_linear.planning import Plan, Problem
+from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from mxfp4_linear.planning.hopper import tiles
 from mxfp4_linear.planning.problem import power_of_two
 from mxfp4_linear.planning.staging import bf16_terms, staged_width
@@ -38,6 +37,9 @@ class HopperBackend(Backend):
     def runner(self, problem: Problem, plan: Plan) -> Runner:
         gemm = self.feed(problem, plan).gemm
         return steps.staging_to_bf16(problem, gemm, pdl=True, many_tokens=plan.block_m >= 128)
+
+    def experts_runner(self, problem: ExpertsProblem, plan: ExpertsPlan) -> ExpertsRunner:
+        return experts.runner(problem, plan, hopper_experts.projector, pdl=True)
 
     def feed(self, problem: Problem, plan: Plan) -> Feed:
         gemm = steps.summing_splits(problem, plan, _GEMMS[plan.path](problem, plan), pdl=True)
@@ -95,23 +97,13 @@ def _ring_gemm(
 ) -> steps.Gemm:
     """A kernel whose programs stay resident, and are fed x, codes and scales by a loading warp."""
     m, (at_launch, multiplying) = problem.m, tiles.ring_registers(plan)
-    room = _multiprocessors() * tiles.resident(problem, plan)
+    room = multiprocessors() * tiles.resident(problem, plan)
     kernel = TiledKernel(
         function, (min(tiles.programs(problem, plan), room),), tilings,
         STAGES=plan.stages, REGISTERS=multiplying, LOADER_REGISTERS=tiles.LOADER_REGISTERS,
         num_warps=4, maxnreg=at_launch, **constants,
     )  # fmt: skip
     return lambda x, codes, scales, bias, y: kernel(x, codes, scales, codes, scales, bias, y, m)
-
-
-def _multiprocessors() -> int:
-    driver = triton.runtime.driver.active
-    return _properties(driver.utils, driver.get_current_device())["multiprocessor_count"]
-
-
-@functools.cache
-def _properties(utils: Any, device: int) -> dict[str, int]:
-    return dict(utils.get_device_properties(device))
 
 
 _GEMMS = {

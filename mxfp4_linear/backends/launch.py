@@ -100,6 +100,17 @@ def _entry_point(
     return functools.partial(launcher, *settings), False
 
 
+def multiprocessors() -> int:
+    """Of the current device."""
+    driver = triton.runtime.driver.active
+    return _properties(driver.utils, driver.get_current_device())["multiprocessor_count"]
+
+
+@functools.cache
+def _properties(utils: Any, device: int) -> dict[str, int]:
+    return dict(utils.get_device_properties(device))
+
+
 @contextmanager
 def compile_only() -> Iterator[list[Any]]:
     """Inside, new kernels compile but do not run. Yields the list of what they compiled to."""
@@ -122,14 +133,14 @@ def compile_in_parallel() -> Iterator[None]:
         yield
 
 
-def _hash_callees_first(function: Any) -> None:
+def _hash_callees_first(function: Any, callers: tuple[str, ...] = ()) -> None:
     """Make a kernel's key in Triton's disk cache the same in every process.
 
     The key depends on which of its callees were hashed before it, and so on what ran earlier.
     """
     if isinstance(function, JITCallable) and function.hash is None:
-        scope = function.get_capture_scope()
+        scope, callers = function.get_capture_scope(), (*callers, function.__name__)
         for name in re.findall(r"\w+", function.src):
-            if name != function.__name__:
-                _hash_callees_first(scope.get(name))
+            if name not in callers:  # a docstring may name one
+                _hash_callees_first(scope.get(name), callers)
         hash(function)

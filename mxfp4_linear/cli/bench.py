@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 from mxfp4_linear.cli import console, options, outputs
 
 if TYPE_CHECKING:
-    from mxfp4_linear.tools.bench import Row
+    from mxfp4_linear.tools.contest import Row
 
 _MODEL_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
 
@@ -26,14 +26,16 @@ def command(
     turns: Annotated[int, Option(help="How often each contender is timed.", min=1)] = 5,
     plot: Annotated[Path | None, Option(help="Draw speed against M.", metavar="FILE")] = None,
     json: options.Json = False,
+    experts: options.Experts = None,
 ) -> None:
     """Time the layer beside bf16, the read floor, and each MXFP4 library that is installed.
 
-    With no MODEL and no --shape, the six reference shapes.
+    With no MODEL, --shape or --experts, the six reference shapes.
 
     \b
     Example:
       mxfp4 bench --shape 1,4096,4096 --shape 64,4096,4096
+      mxfp4 bench --experts 16,128,8,2048,768
     """
     from mxfp4_linear import backends, use_table
     from mxfp4_linear.integrations.devices import device_name, usable_device
@@ -41,12 +43,15 @@ def command(
     from mxfp4_linear.tools.workload import Mismatch
 
     where = usable_device(device)
-    chosen = [shapes.parse_shape(text) for text in shape or ()]
+    chosen: list[shapes.Shape | shapes.ExpertsShape] = [*map(shapes.parse_shape, shape or ())]
+    chosen += map(shapes.parse_experts, experts or ())
     if model:
         family = backends.detect(where).name
         chosen += shapes.model_shapes(model, family, tp, tokens or _MODEL_TOKENS)
     elif tokens or tp > 1:
         raise ValueError("--tokens and --tp apply to a MODEL: name one, or use --shape M,N,K")
+    if plot and experts:
+        raise ValueError("--plot draws linear layers only: leave out --experts")
     if plot:
         outputs.require_drawable(plot)
     use_table(table, shipped_tables)
@@ -69,7 +74,9 @@ def command(
         data = [dataclasses.asdict(row) | {"peer": row.peer, "gain": row.gain} for row in rows]
         console.show_json({"device": name, "mean_gain": mean, "rows": data})
     else:
-        _tabulate(rows)
+        for kind, sizes in shapes.HEADINGS.items():
+            if of_kind := [row for row in rows if isinstance(row.shape, kind)]:
+                _tabulate(of_kind, sizes)
         summary = f"; {mean:.2f} times the best peer (geometric mean)" if mean else ""
         console.show(f"Microseconds a call on {name}{summary}")
     if plot:
@@ -78,10 +85,10 @@ def command(
         plot_speed(rows, plot, name)
 
 
-def _tabulate(rows: list["Row"]) -> None:
+def _tabulate(rows: list["Row"], sizes: tuple[str, ...]) -> None:
     names = [*dict.fromkeys(name for row in rows for name in row.microseconds)]
     console.show_table(
-        ("M", "N", "K", "path", "plan from", *names, "gain", "host"),
+        (*sizes, "path", "plan from", *names, "gain", "host"),
         [
             (
                 *row.shape, row.plan.path, row.plan.source,

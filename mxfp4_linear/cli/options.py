@@ -25,3 +25,7 @@ TensorParallel = Annotated[int, Option(help="The tensor-parallel size.", min=1)]
 Shapes = Annotated[
     list[str] | None, Option("--shape", help="A product of M tokens. Repeatable.", metavar="M,N,K")
 ]
+Experts = Annotated[
+    list[str] | None,
+    Option(help="A layer of routed experts on M tokens. Repeatable.", metavar="M,E,TOP_K,H,I"),
+]

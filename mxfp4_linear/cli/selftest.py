@@ -43,8 +43,8 @@ def command(
         console.show_json(data)
     else:
         console.show_table(
-            ("activations", "M, N, K", "what", "result"),
-            [(r.activations, r.shape, r.what, r.error or "ok") for r in outcome.results],
+            ("activations", "shape", "what", "result"),
+            [(r.activations, tuple(r.shape), r.what, r.error or "ok") for r in outcome.results],
         )
         passed = sum(not result.error for result in outcome.results)
         console.show(f"{passed} of {len(outcome.results)} passed on {outcome.device}")

@@ -1,6 +1,6 @@
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -23,6 +23,7 @@ def command(
     candidates: Annotated[int, Option(help="Plans to time for each shape.", min=1)] = 12,
     jobs: Annotated[int | None, Option(help="Processes that compile.", min=1, max=256)] = None,
     json: options.Json = False,
+    experts: options.Experts = None,
 ) -> None:
     """Time the most promising plans on this GPU, and write a table for the planner.
 
@@ -37,10 +38,11 @@ def command(
     from mxfp4_linear.tools import shapes
     from mxfp4_linear.tools.tune import tune
 
-    if not model and not shape:
-        raise ValueError("name a MODEL, or a --shape M,N,K")
+    if not (model or shape or experts):
+        raise ValueError("name a MODEL, a --shape M,N,K, or --experts M,E,TOP_K,H,I")
     where = usable_device(device)
-    chosen = [shapes.parse_shape(text) for text in shape or ()]
+    chosen: list[shapes.Shape | shapes.ExpertsShape] = [*map(shapes.parse_shape, shape or ())]
+    chosen += map(shapes.parse_experts, experts or ())
     if model:
         counts = [top for top in planning.BUCKETS if top <= planning.bucket(max_tokens)]
         chosen += shapes.model_shapes(model, backends.detect(where).name, tp, counts)
@@ -54,8 +56,10 @@ def command(
                 console.say(f"note: rejected at {result.shape}: {plan}: {rejection}")
     if json:
         console.show_json([_as_data(result) for result in results])
-    elif results:
-        _tabulate(results)
+    else:
+        for kind, sizes in shapes.HEADINGS.items():
+            if of_kind := [result for result in results if isinstance(result.shape, kind)]:
+                _tabulate(of_kind, sizes)
     if failed := [result.shape for result in results if result.plan is None]:
         console.say(f"error: no plan worked at {failed[0]}. Run `mxfp4 selftest`")
         raise Exit(1)
@@ -71,13 +75,19 @@ def _as_data(result: "Tuned") -> dict[str, object]:
     return {"shape": result.shape, "plan": best, "trials": trials}
 
 
-def _tabulate(results: list["Tuned"]) -> None:
+def _tiles(plan: Any) -> tuple[str, int]:
+    """In words, and the split of K. Experts have a tile for each projection."""
+    tiles = (plan.up, plan.down) if hasattr(plan, "up") else (plan,)
+    return ", ".join(f"{t.block_m}x{t.block_n}x{t.block_k}" for t in tiles), tiles[0].split_k
+
+
+def _tabulate(results: list["Tuned"], sizes: tuple[str, ...]) -> None:
     console.show_table(
-        ("M", "N", "K", "path", "tile", "split K", "microseconds", "untuned"),
+        (*sizes, "path", "tile", "split K", "microseconds", "untuned"),
         [
             (
-                *result.shape, plan.path, f"{plan.block_m}x{plan.block_n}x{plan.block_k}",
-                plan.split_k, console.figure(result.trials[plan].microseconds),
+                *result.shape, plan.path, *_tiles(plan),
+                console.figure(result.trials[plan].microseconds),
                 console.figure(next(iter(result.trials.values())).microseconds),
             )
             for result in results

@@ -1,19 +1,23 @@
 """Tuned tables: JSON files that give the plan for a weight shape and a range of M."""
 
 import functools
+import json
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
 
 from mxfp4_linear.planning.devices import Family, family_named
+from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from mxfp4_linear.planning.problem import Evidence, Plan
 from weight_tools.codec import Activations
 
 TABLE_VARIABLE = "MXFP4_LINEAR_TABLE"
-FORMAT_VERSION = 1
+# Version 2 added `experts`. A table without them is written as version 1, for older releases.
+FORMAT_VERSION, EXPERTS_VERSION = 1, 2
 MAX_TABLE_BYTES = 16 << 20
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -21,14 +25,13 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
 
 
-class Entry(BaseModel):
+class _Range(BaseModel):
+    """What an entry covers besides its weights' shape, and how that is known."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    n: PositiveInt
-    k: PositiveInt
     m: tuple[PositiveInt, PositiveInt]  # first and last
     activations: tuple[Activations, ...]
-    plan: Plan
     evidence: Evidence
     microseconds: float | None = None  # at the last M
 
@@ -42,7 +45,32 @@ class Entry(BaseModel):
     def covers(self, m: int, activations: str) -> bool:
         return self.m[0] <= m <= self.m[1] and activations in self.activations
 
+
+class Entry(_Range):
+    n: PositiveInt
+    k: PositiveInt
+    plan: Plan
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.n, self.k
+
     def planned(self) -> Plan:
+        return replace(self.plan, source="table", evidence=self.evidence)
+
+
+class ExpertsEntry(_Range):
+    experts: PositiveInt
+    top_k: PositiveInt
+    hidden: PositiveInt
+    intermediate: PositiveInt
+    plan: ExpertsPlan
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        return self.experts, self.top_k, self.hidden, self.intermediate
+
+    def planned(self) -> ExpertsPlan:
         return replace(self.plan, source="table", evidence=self.evidence)
 
 
@@ -53,12 +81,13 @@ class Table(BaseModel):
     device: str
     note: str = ""
     entries: list[Entry]
+    experts: list[ExpertsEntry] = []
 
     @field_validator("format_version")
     @classmethod
     def _is_known(cls, version: int) -> int:
-        if version != FORMAT_VERSION:
-            raise ValueError(f"this release reads version {FORMAT_VERSION}, not {version}")
+        if version not in (FORMAT_VERSION, EXPERTS_VERSION):
+            raise ValueError(f"this release reads versions 1 and 2, not {version}")
         return version
 
     @field_validator("device")
@@ -70,15 +99,33 @@ class Table(BaseModel):
     def by_shape(self) -> dict[tuple[int, int], list[Entry]]:
         grouped = defaultdict(list)
         for entry in self.entries:
-            grouped[entry.n, entry.k].append(entry)
+            grouped[entry.sizes].append(entry)
         return dict(grouped)
 
     def to_json(self) -> str:
         """One entry a line, so that changes to a table read well in a diff."""
-        head = self.model_dump_json(exclude={"entries"})[:-1]
-        entries = sorted(self.entries, key=lambda e: (e.k, e.n, e.activations, e.m))
-        lines = ",\n".join(entry.model_dump_json(exclude_defaults=True) for entry in entries)
-        return f'{head},"entries":[\n{lines}\n]}}\n'
+        version = EXPERTS_VERSION if self.experts else FORMAT_VERSION
+        versioned = self.model_copy(update={"format_version": version})
+        text = versioned.model_dump_json(exclude={"entries", "experts"})[:-1]
+        text += _section(
+            "entries", sorted(self.entries, key=lambda e: (e.k, e.n, e.activations, e.m))
+        )
+        if self.experts:
+            text += _section(
+                "experts", sorted(self.experts, key=lambda e: (e.sizes, e.activations, e.m))
+            )
+        return text + "}\n"
+
+
+def _section(name: str, entries: Sequence[_Range]) -> str:
+    def line(entry: _Range) -> str:
+        fields = entry.model_dump(mode="json", exclude_defaults=True)
+        shape = {key: value for key, value in fields.items() if isinstance(value, int)}
+        ordered = shape | {key: fields[key] for key in ("m", "activations", "plan")} | fields
+        return json.dumps(ordered, separators=(",", ":"))
+
+    lines = ",\n".join(map(line, entries))
+    return f',"{name}":[\n{lines}\n]'
 
 
 def read_table(path: str | os.PathLike[str]) -> Table:
@@ -107,9 +154,19 @@ class TableSet:
         self.own = None if path is None else read_table(path)
 
     def entries(self, family: Family, n: int, k: int) -> list[Entry]:
+        return [entry for table in self._of(family) for entry in table.by_shape.get((n, k), ())]
+
+    def experts_entries(self, family: Family, problem: ExpertsProblem) -> list[ExpertsEntry]:
+        """Entries are timed with gated experts that are all on the device, and serve only those."""
+        top_k, experts, named = problem.routing
+        if named != experts or not problem.nonlinearity.is_gated:
+            return []
+        sizes = experts, top_k, problem.hidden, problem.intermediate
+        return [e for table in self._of(family) for e in table.experts if e.sizes == sizes]
+
+    def _of(self, family: Family) -> list[Table]:
         tables = [self.own, _shipped_table(family.name) if self.shipped else None]
-        ours = [table for table in tables if table and table.device == family.name]
-        return [entry for table in ours for entry in table.by_shape.get((n, k), ())]
+        return [table for table in tables if table and table.device == family.name]
 
 
 _selected: TableSet | None = None

@@ -1,63 +1,53 @@
 """The layer timed beside bf16, the read floor, and other libraries' MXFP4 kernels."""
 
-import random
+import gc
+import itertools
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mxfp4_linear import backends, planning
-from mxfp4_linear.notices import info_once
-from mxfp4_linear.planning import Plan
 from mxfp4_linear.tools import timing
+from mxfp4_linear.tools.bench_experts import ExpertsBench
+from mxfp4_linear.tools.contest import BF16, OURS, READ_FLOOR, Contest, Row
 from mxfp4_linear.tools.peers import Adapter, cuda, limits, rocm
-from mxfp4_linear.tools.shapes import Shape
+from mxfp4_linear.tools.shapes import ExpertsShape, Shape
 from mxfp4_linear.tools.timing import Replay
 from mxfp4_linear.tools.workload import Mismatch, Tokens, Workload
 
-OURS, BF16, READ_FLOOR = "mxfp4_linear", "bf16", "read_floor"
 # On the worst row of a peer's result. Rounding to bf16 alone gives about 0.002.
 _PEER_TOLERANCE = 0.01
 _PEERS = {"sm90": cuda, "portable": cuda, "gfx950": rocm}
 
 
-@dataclass
-class Row:
-    shape: Shape
-    activations: str
-    plan: Plan
-    microseconds: dict[str, float] = field(default_factory=dict)
-    spread: dict[str, float] = field(default_factory=dict)  # slowest turn over fastest
-    failures: dict[str, str] = field(default_factory=dict)  # peers that failed, and how
-    host_microseconds: float | None = None
-
-    @property
-    def peer(self) -> str | None:
-        """The fastest of the other libraries."""
-        peers = self.microseconds.keys() - {OURS, BF16, READ_FLOOR}
-        return min(peers, key=self.microseconds.__getitem__, default=None)
-
-    @property
-    def gain(self) -> float | None:
-        return self.microseconds[self.peer] / self.microseconds[OURS] if self.peer else None
-
-
 def bench(
-    shapes: Iterable[Shape],
+    shapes: Iterable[Shape | ExpertsShape],
     device: torch.device | str = "cuda",
     activations: str = "auto",
     turns: int = 5,
     replays: int = 25,
 ) -> Iterator[Row]:
     """A row for each shape. Raises Mismatch if the layer's own result is wrong."""
-    workload = None
+    for _, same_weights in itertools.groupby(shapes, lambda shape: shape[1:]):
+        gc.collect()  # the copies of the weights before can fill most of a GPU
+        yield from _rows([*same_weights], device, activations, turns, replays)
+
+
+def _rows(
+    shapes: list[Any], device: torch.device | str, activations: str, turns: int, replays: int
+) -> Iterator[Row]:
+    first = shapes[0]
+    if isinstance(first, ExpertsShape):
+        row_of: Callable[..., Row] = ExpertsBench(first, device, activations).row
+    else:
+        row_of = partial(_linear_row, Workload(first.n, first.k, device, activations))
     for shape in shapes:
-        if workload is None or workload.weight.shape != (shape.n, shape.k):
-            workload = Workload(shape.n, shape.k, device, activations)
-        with torch.inference_mode(), torch.cuda.device_of(workload.layer.codes):
-            row = _bench_shape(shape, workload.tokens(shape.m), turns, replays)
+        with torch.inference_mode(), torch.cuda.device_of(torch.empty(0, device=device)):
+            row = row_of(shape, turns, replays)
         yield row
 
 
@@ -67,37 +57,18 @@ def mean_gain(rows: Iterable[Row]) -> float | None:
     return statistics.geometric_mean(gains) if gains else None
 
 
-def _bench_shape(shape: Shape, tokens: Tokens, turns: int, replays: int) -> Row:
-    workload, layer = tokens.workload, tokens.workload.layer
-    row = Row(shape, layer.activations, planning.choose(tokens.problem, workload.family))
+def _linear_row(workload: Workload, shape: Shape, turns: int, replays: int) -> Row:
+    tokens, layer = workload.tokens(shape.m), workload.layer
+    contest = Contest(
+        Row(shape, layer.activations, planning.choose(tokens.problem, workload.family))
+    )
     copies = timing.cold_copies(layer, layer.codes.nbytes + layer.scales.nbytes, workload.device)
-    contenders: dict[str, tuple[Replay, Callable[[Tensor], None]]] = {
-        OURS: (Replay(lambda each: each(tokens.x), copies), tokens.check),
-        BF16: (_fastest(limits.bf16, tokens), lambda y: None),
-        READ_FLOOR: (_fastest(limits.read_floor, tokens), lambda y: None),
-    }
+    contest.add(OURS, Replay(lambda each: each(tokens.x), copies), tokens.check)
+    contest.add(BF16, _fastest(limits.bf16, tokens))
+    contest.add(READ_FLOOR, _fastest(limits.read_floor, tokens))
     for name, adapter in _peers(workload).items():
-        try:
-            replay = _fastest(adapter, tokens)
-            _check_rows(replay.result, tokens)
-            contenders[name] = replay, lambda y: _check_rows(y, tokens)
-        except ImportError as error:
-            info_once(f"{name} is left out: {error}")
-        except Exception as error:  # another library may refuse a shape in any way it likes
-            row.failures[name] = f"{type(error).__name__}: {error}"
-
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(turns):
-        # In random order, as each contender inherits the heat of the one before it.
-        for name in random.sample(list(contenders), len(contenders)):
-            replay, check = contenders[name]
-            times[name].append(replay.microseconds(replays))
-            check(replay.result)
-    row.microseconds = {name: statistics.median(each) for name, each in times.items()}
-    row.spread = {name: max(each) / min(each) for name, each in times.items()}
-    if tokens.x.is_cuda and row.microseconds[OURS] < 100:
-        row.host_microseconds = timing.host_microseconds(lambda: layer(tokens.x))
-    return row
+        contest.add_peer(name, partial(_fastest, adapter, tokens), lambda y: _check_rows(y, tokens))
+    return contest.run(turns, replays, lambda: layer(tokens.x))
 
 
 def _peers(workload: Workload) -> dict[str, Adapter]:

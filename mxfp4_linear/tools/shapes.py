@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from mxfp4_linear.planning.experts_problem import ExpertsProblem, Routing
+from mxfp4_linear.planning.problem import Problem
 from weight_tools.codec import require_weight_shape
 
 MAX_TOKENS = 2**20
@@ -13,6 +15,31 @@ class Shape(NamedTuple):
     n: int
     k: int
 
+    def problem(self, activations: str, unavailable: frozenset[str] = frozenset()) -> Problem:
+        return Problem(*self, activations, unavailable=unavailable)
+
+
+class ExpertsShape(NamedTuple):
+    m: int
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """Those of the layer."""
+        return self[1:]
+
+    def problem(
+        self, activations: str, unavailable: frozenset[str] = frozenset()
+    ) -> ExpertsProblem:
+        routing = Routing(self.top_k, self.experts, self.experts)
+        sizes = self.m, routing, self.hidden, self.intermediate
+        return ExpertsProblem(*sizes, activations, unavailable=unavailable)
+
+
+HEADINGS = {Shape: ("M", "N", "K"), ExpertsShape: ("M", "E", "top k", "H", "I")}
 
 # From GPU MODE's amd-mxfp4-mm contest.
 REFERENCE_SHAPES = (
@@ -22,14 +49,27 @@ REFERENCE_SHAPES = (
 
 
 def parse_shape(text: str) -> Shape:
-    sizes = text.lower().replace("x", " ").replace(",", " ").split()
-    if len(sizes) != 3 or not all(size.isdecimal() for size in sizes):
-        raise ValueError(f"a shape is three whole numbers M,N,K, as in 16,4096,4096; not {text!r}")
-    shape = Shape(*map(int, sizes))
+    shape = Shape(*_sizes(text, 3, "a shape is three whole numbers M,N,K, as in 16,4096,4096"))
     require_weight_shape(shape.n, shape.k)
-    if not 1 <= shape.m <= MAX_TOKENS:
-        raise ValueError(f"M must be from 1 to {MAX_TOKENS:,}, not {shape.m}")
     return shape
+
+
+def parse_experts(text: str) -> ExpertsShape:
+    form = "experts are five whole numbers M,E,TOP_K,H,I, as in 16,128,8,2048,768"
+    shape = ExpertsShape(*_sizes(text, 5, form))
+    shape.problem("bf16")  # checks the limits
+    if shape.top_k > shape.experts:
+        raise ValueError(f"a token cannot go to {shape.top_k} of {shape.experts} experts")
+    return shape
+
+
+def _sizes(text: str, count: int, form: str) -> list[int]:
+    sizes = text.lower().replace("x", " ").replace(",", " ").split()
+    if len(sizes) != count or not all(size.isdecimal() for size in sizes):
+        raise ValueError(f"{form}; not {text!r}")
+    if not 1 <= int(sizes[0]) <= MAX_TOKENS:
+        raise ValueError(f"M must be from 1 to {MAX_TOKENS:,}, not {sizes[0]}")
+    return [*map(int, sizes)]
 
 
 def model_shapes(model: str, family: str, tp: int, token_counts: Iterable[int]) -> list[Shape]:

@@ -18,6 +18,10 @@ _WARM_UP_REPLAYS = 3
 
 
 def cold_copies(weights: Weights, size: int, device: torch.device) -> list[Weights]:
+    return [weights, *(copy.deepcopy(weights) for _ in range(copies_needed(size, device) - 1))]
+
+
+def copies_needed(size: int, device: torch.device) -> int:
     """So many copies of `size` bytes that each has left the cache when its turn comes again."""
     if device.type == "cpu":
         cache = _CPU_CACHE_BYTES
@@ -25,8 +29,7 @@ def cold_copies(weights: Weights, size: int, device: torch.device) -> list[Weigh
         cache = _AMD_CACHE_BYTES
     else:
         cache = torch.cuda.get_device_properties(device).L2_cache_size
-    count = min(max(-(-4 * cache // size), 2), _MAX_COPIES)
-    return [weights, *(copy.deepcopy(weights) for _ in range(count - 1))]
+    return min(max(-(-4 * cache // size), 2), _MAX_COPIES)
 
 
 class Replay:

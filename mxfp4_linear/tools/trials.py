@@ -14,13 +14,19 @@ import torch
 
 from mxfp4_linear import backends, packing
 from mxfp4_linear.linear import MXFP4Linear
+from mxfp4_linear.packed import PackedExperts, Route
 from mxfp4_linear.planning import Plan, Problem
+from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from mxfp4_linear.tools import timing
-from mxfp4_linear.tools.workload import Mismatch, Tokens, Workload
+from mxfp4_linear.tools.experts_workload import ExpertsWorkload
+from mxfp4_linear.tools.workload import Mismatch, Workload
 from weight_tools.codec import quantize
 
 _TRIAL_SECONDS = 120
 _LEAST_CALLS = 12  # fewer hide how one call overlaps the next
+
+AnyProblem = Problem | ExpertsProblem
+AnyPlan = Plan | ExpertsPlan
 
 
 class Outcome(NamedTuple):
@@ -56,7 +62,7 @@ class Trials:
     def __init__(self, device: torch.device, jobs: int, setup: Callable[[], None] | None = None):
         self.device = device
         self._compilers, self._timer = _Worker(jobs, setup), _Worker(1, setup)
-        self._compiling: dict[tuple[Problem, Plan], Future[None]] = {}
+        self._compiling: dict[tuple[AnyProblem, AnyPlan], Future[None]] = {}
 
     def __enter__(self) -> Self:
         self._timer.submit(_start, self.device)
@@ -68,8 +74,9 @@ class Trials:
         self._compilers.stop()
         self._timer.stop()
 
-    def compile_soon(self, problem: Problem, plan: Plan) -> None:
-        if plan.warps and (problem, plan) not in self._compiling:  # a library's path has no warps
+    def compile_soon(self, problem: AnyProblem, plan: AnyPlan) -> None:
+        is_ours = isinstance(plan, ExpertsPlan) or plan.warps  # a library's path has no warps
+        if is_ours and (problem, plan) not in self._compiling:
             job = _compile, self.device, problem, plan
             try:
                 self._compiling[problem, plan] = self._compilers.submit(*job)
@@ -77,7 +84,7 @@ class Trials:
                 self._compilers.stop()
                 self._compiling[problem, plan] = self._compilers.submit(*job)
 
-    def time(self, problem: Problem, plan: Plan, replays: int) -> Outcome:
+    def time(self, problem: AnyProblem, plan: AnyPlan, replays: int) -> Outcome:
         if compiling := self._compiling.get((problem, plan)):
             compiling.exception()  # only waits: the trial meets the same error and reports it
         try:
@@ -101,23 +108,24 @@ def _start(device: torch.device) -> None:
         torch.cuda.set_device(device.index or 0)
 
 
-def _compile(device: torch.device, problem: Problem, plan: Plan) -> None:
+def _compile(device: torch.device, problem: Any, plan: Any) -> None:
     from mxfp4_linear.backends.launch import compile_only  # only workers need Triton
 
     _start(device)
-    family = backends.detect(device)
+    backend = backends.backend_of(backends.detect(device))
     # Nothing runs, so any tensors of the right types will do.
     weight = packing.pack(quantize(torch.zeros(1, 1, device=device)), problem.activations)
-    x, y = (
-        torch.empty(problem.m, width, dtype=torch.bfloat16, device=device)
-        for width in (problem.k, problem.n)
-    )
+    x = torch.empty(16, dtype=torch.bfloat16, device=device)
     with compile_only():
-        backends.backend_of(family).runner(problem, plan)(x, weight, y)
+        if isinstance(problem, ExpertsProblem):
+            experts = PackedExperts(weight, weight, problem.nonlinearity)
+            backend.experts_runner(problem, plan)(x, Route(x.int(), x.float(), None), experts, x)
+        else:
+            backend.runner(problem, plan)(x, weight, x)
 
 
 @torch.inference_mode()
-def _time(device: torch.device, problem: Problem, plan: Plan, replays: int) -> Outcome:
+def _time(device: torch.device, problem: AnyProblem, plan: AnyPlan, replays: int) -> Outcome:
     from triton import TritonError
 
     from mxfp4_linear.backends.launch import compile_only
@@ -143,9 +151,23 @@ def _spills(kernel: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1)
-def _prepared(device: torch.device, problem: Problem) -> tuple[Tokens, list[MXFP4Linear]]:
+def _prepared(device: torch.device, problem: AnyProblem) -> tuple[Any, list[Any]]:
+    """The tokens, and what their forced plans are called with in turn."""
+    if isinstance(problem, ExpertsProblem):
+        sizes = problem.routing.experts, problem.routing.top_k, problem.hidden, problem.intermediate
+        experts, modules = _experts(device, sizes, problem.activations)
+        routed = experts.tokens(problem.m)
+        return routed, routed.calls(modules, experts.copy)
     workload, copies = _weights(device, problem.n, problem.k, problem.activations)
     return workload.tokens(problem.m), copies
+
+
+@functools.lru_cache(maxsize=1)
+def _experts(
+    device: torch.device, sizes: tuple[int, int, int, int], activations: str
+) -> tuple[ExpertsWorkload, list[Any]]:
+    workload = ExpertsWorkload(sizes, device, activations)
+    return workload, [workload.module]
 
 
 @functools.lru_cache(maxsize=1)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,11 +11,13 @@ import torch
 from filelock import FileLock
 
 from mxfp4_linear import backends, planning
-from mxfp4_linear.planning import Plan, Problem, devices, tables
+from mxfp4_linear.planning import Plan, devices, tables
+from mxfp4_linear.planning import experts as experts_planning
 from mxfp4_linear.planning.devices import Family
-from mxfp4_linear.planning.tables import Entry, Table
-from mxfp4_linear.tools.shapes import Shape
-from mxfp4_linear.tools.trials import Outcome, Trials
+from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
+from mxfp4_linear.planning.tables import Entry, ExpertsEntry, Table
+from mxfp4_linear.tools.shapes import ExpertsShape, Shape
+from mxfp4_linear.tools.trials import AnyPlan, AnyProblem, Outcome, Trials
 from weight_tools.codec import ACTIVATIONS
 from weight_tools.durable import write_whole
 from weight_tools.progress import Progress, silent
@@ -27,21 +29,21 @@ _MAX_JOBS = 16  # each holds a context on the GPU
 
 @dataclass
 class Tuned:
-    shape: Shape
-    trials: dict[Plan, Outcome] = field(default_factory=dict)  # the cost model's choice first
+    shape: Shape | ExpertsShape
+    trials: dict[AnyPlan, Outcome] = field(default_factory=dict)  # the cost model's choice first
 
-    def ranking(self) -> list[Plan]:
+    def ranking(self) -> list[AnyPlan]:
         """The plans that were not rejected, fastest first."""
         times = {plan: time for plan, (time, _) in self.trials.items() if time is not None}
         return sorted(times, key=times.__getitem__)
 
     @property
-    def plan(self) -> Plan | None:
+    def plan(self) -> AnyPlan | None:
         return next(iter(self.ranking()), None)
 
 
 def tune(
-    shapes: Iterable[Shape],
+    shapes: Iterable[Shape | ExpertsShape],
     output: str | os.PathLike[str],
     device: torch.device | str = "cuda",
     activations: str = "auto",
@@ -59,11 +61,12 @@ def tune(
     if family.name == "cpu":
         raise ValueError("the CPU kernel has nothing to tune: run this on a GPU")
     activations = devices.resolve_activations(activations, family)
-    known = _update(output, family, None).entries
+    table = _update(output, family, None)
+    known: list[Entry | ExpertsEntry] = [*table.entries, *table.experts]
     unavailable = backends.backend_of(family).unavailable(device, activations)
     problems = {
-        shape: Problem(*shape, activations, unavailable=unavailable)
-        for shape in sorted(set(shapes), key=lambda shape: (shape.n, shape.k, shape.m))
+        shape: shape.problem(activations, unavailable)
+        for shape in sorted(set(shapes), key=lambda shape: (shape[1:], shape.m))
         if not any(_covers(entry, shape, activations) for entry in known)
     }
     if not problems:
@@ -84,8 +87,10 @@ def tune(
     return results
 
 
-def shortlist(problem: Problem, family: Family, count: int) -> list[Plan]:
+def shortlist(problem: AnyProblem, family: Family, count: int) -> Sequence[AnyPlan]:
     """The model's choice, then its best of every kind, then its next best on varied tiles."""
+    if isinstance(problem, ExpertsProblem):
+        return [*_varied_experts(problem, family)][:count]
     cost = planning.planner(family).cost
     ranking = [plan for plan in planning.ranked(problem, family) if cost(problem, plan) < math.inf]
     tiles: Counter[tuple[object, ...]] = Counter()
@@ -98,7 +103,19 @@ def shortlist(problem: Problem, family: Family, count: int) -> list[Plan]:
     return [*dict.fromkeys([*planning.best_of_each_kind(ranking), *varied])][:count]
 
 
-def _race(trials: Trials, shape: Shape, problem: Problem, plans: list[Plan]) -> Tuned:
+def _varied_experts(problem: ExpertsProblem, family: Family) -> dict[ExpertsPlan, None]:
+    """The best of each path, and then each next plan that has a tile not tried so far."""
+    plans = dict.fromkeys(experts_planning.best_of_each_path(problem, family))
+    for plan in experts_planning.costs(problem, family):
+        same_path = [other for other in plans if other.path == plan.path]
+        if all(plan.up != o.up for o in same_path) or all(plan.down != o.down for o in same_path):
+            plans[plan] = None
+    return plans
+
+
+def _race(
+    trials: Trials, shape: Shape | ExpertsShape, problem: AnyProblem, plans: Sequence[AnyPlan]
+) -> Tuned:
     result = Tuned(shape, {plan: trials.time(problem, plan, replays=3) for plan in plans})
     # Again, so that one lucky reading does not win. The first plan met a GPU that was still idle.
     ranking = result.ranking()
@@ -108,21 +125,21 @@ def _race(trials: Trials, shape: Shape, problem: Problem, plans: list[Plan]) -> 
     return result
 
 
-def _entry(result: Tuned, plan: Plan, family: Family, activations: str) -> Entry:
-    m, n, k = result.shape
+def _entry(result: Tuned, plan: AnyPlan, family: Family, activations: str) -> Entry | ExpertsEntry:
+    m, kind = result.shape.m, Entry if isinstance(plan, Plan) else ExpertsEntry
     first = 1 + max((top for top in planning.BUCKETS if top < m), default=0)
-    return Entry.model_validate({
-        "n": n, "k": k, "m": (first, m), "plan": plan, "evidence": "timed",
+    return kind.model_validate({
+        **result.shape._asdict(), "m": (first, m), "plan": plan, "evidence": "timed",
         "activations": ACTIVATIONS if family.has_one_gemm else (activations,),
         "microseconds": round(result.trials[plan].microseconds or 0, 2),
     })  # fmt: skip
 
 
-def _covers(entry: Entry, shape: Shape, activations: str) -> bool:
-    return (entry.n, entry.k) == (shape.n, shape.k) and entry.covers(shape.m, activations)
+def _covers(entry: Entry | ExpertsEntry, shape: Shape | ExpertsShape, activations: str) -> bool:
+    return entry.sizes == shape[1:] and entry.covers(shape.m, activations)
 
 
-def _update(path: Path, family: Family, entry: Entry | None) -> Table:
+def _update(path: Path, family: Family, entry: Entry | ExpertsEntry | None) -> Table:
     """Read, extend and replace the table under a lock, so that other runs lose nothing."""
     path = path.resolve()
     with FileLock(path.with_name(f".{path.name}.lock")):
@@ -134,8 +151,9 @@ def _update(path: Path, family: Family, entry: Entry | None) -> Table:
                 "name another file with --output"
             )
         if entry:
-            same = entry.n, entry.k, entry.m, entry.activations
-            others = [e for e in table.entries if (e.n, e.k, e.m, e.activations) != same]
-            table = table.model_copy(update={"entries": [*others, entry]})
+            section = "entries" if isinstance(entry, Entry) else "experts"
+            same = entry.sizes, entry.m, entry.activations
+            others = [e for e in getattr(table, section) if (e.sizes, e.m, e.activations) != same]
+            table = table.model_copy(update={section: [*others, entry]})
             write_whole(path, table.to_json().encode(), path.with_name(f".{path.name}.draft"))
     return table

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from mxfp4_linear.backends import backend_of
 from mxfp4_linear.backends.launch import compile_only
-from mxfp4_linear.packed import PackedWeight
+from mxfp4_linear.packed import PackedExperts, PackedWeight, Route
 from mxfp4_linear.planning import Problem, hopper
 from mxfp4_linear.planning.devices import family_named
 
@@ -55,6 +55,22 @@ def compile_plan(problem, plan, family="sm90", capability=90, transform=None):
     with compiling_for(capability) as kernels:
         run = backend_of(family_named(family)).runner(problem, plan)
         run(x, PackedWeight(words, words, bias, transform, None), out)
+    return kernels
+
+
+def compile_experts(problem, plan, family="sm90", capability=90, bias=False):
+    """The kernels of one call. Nothing runs, so any tensors of the right types will do."""
+    x, ids = (
+        torch.empty(16, dtype=getattr(torch, problem.dtype)),
+        torch.empty(16, dtype=torch.int32),
+    )
+    words = ids if family == "sm90" else ids.byte()
+    weight = PackedWeight(words, words, x if bias else None, None, None)
+    expert_map = ids if problem.routing.named > problem.routing.experts else None
+    with compiling_for(capability) as kernels:
+        run = backend_of(family_named(family)).experts_runner(problem, plan)
+        experts = PackedExperts(weight, weight, problem.nonlinearity)
+        run(x, Route(ids, x.float(), expert_map), experts, x)
     return kernels
 
 

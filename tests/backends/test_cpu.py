@@ -8,6 +8,7 @@ import torch
 from mxfp4_linear import MXFP4Linear, calls, reference
 from mxfp4_linear.backends import cpu
 from mxfp4_linear.kernels import cpu as native
+from tests.expert_cases import VARIED
 from weight_tools import codec
 from weight_tools.layouts import cpu as layout
 
@@ -201,3 +202,24 @@ def test_without_a_home_the_kernel_still_runs(use_cpu, notices, monkeypatch):
     assert_follows_contract(make_layer(8, 64, activations="bf16"), torch.randn(3, 64))
     (message,) = notices.messages
     assert "compiled on every start" in message
+
+
+@pytest.mark.parametrize("name", VARIED)
+def test_experts(any_cpu, name):
+    inputs = VARIED[name].tokens(20)
+    VARIED[name].check(VARIED[name].module()(*inputs), *inputs)
+
+
+@needs_native
+def test_the_bits_of_experts_depend_on_neither_threads_nor_instruction_set(use_cpu):
+    case = VARIED["gpt-oss"]
+    module, (x, ids, weights) = case.module(), case.tokens(300)
+    x, threads = torch.randn_like(x), torch.get_num_threads()
+    expected = module(x, ids, weights)
+    try:
+        for name in NATIVE_SETS:
+            use_cpu(name)
+            torch.set_num_threads(3)
+            assert torch.equal(module(x, ids, weights), expected)
+    finally:
+        torch.set_num_threads(threads)

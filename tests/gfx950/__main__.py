@@ -13,7 +13,7 @@ from mxfp4_linear.planning.amd.chips import ASM
 from mxfp4_linear.planning.problem import DTYPES
 from tests.gfx950.cases import Case
 from tests.gfx950.emulation import emulated
-from tests.gfx950.gpu import LDS_BYTES
+from tests.gfx950.report import emulated_family, work_done
 from weight_tools.codec import ACTIVATIONS
 from weight_tools.transforms import hadamard
 
@@ -36,9 +36,7 @@ def parse_arguments(arguments):
 
 
 def run(options):
-    sizes, family = (options.m, options.n, options.k), devices.family_named(options.device)
-    if family.name not in LDS_BYTES:
-        raise ValueError(f"only mi355x and mi300x are emulated, not {options.device}")
+    sizes, family = (options.m, options.n, options.k), emulated_family(options.device)
     activations = devices.resolve_activations(options.activations, family)
     matrix = hadamard() if options.transform == "hadamard" else None
     case = Case(*sizes, activations, options.bias, options.dtype, matrix)
@@ -59,19 +57,9 @@ def run(options):
         "path": chosen.path,
         # A path that failed the check at load is a mismatch, even though another stands in.
         "matches": not failed and not wrong,
-        "instructions": sum(launch.stats.executed.total() for launch in gpu.launches),
-        "bytes_read": sum(launch.stats.bytes_read.total() for launch in gpu.launches),
         "results_checked": int(y.isnan().logical_not().sum()),
         "plan": asdict(chosen),
-        "kernels": [
-            {
-                "name": launch.name,
-                "grid": launch.grid,
-                "instructions_per_wave": launch.stats.executed.total() // launch.stats.waves,
-                "bytes_read": dict(launch.stats.bytes_read),
-            }
-            for launch in gpu.launches
-        ],
+        **work_done(gpu),
     }
 
 

@@ -43,7 +43,7 @@ def defects(arch, problem, plan, transform=None):
         found += hazards(launch.code.reachable)
         if launch.name != "gemm_kernel":
             continue
-        is_scaled = launch.constants["ACTIVATIONS"] != "bf16"
+        is_scaled = launch.constants["FORM"].activations != "bf16"
         if is_scaled and SCALED_MFMA not in launch.opcodes:
             found.append("no scaled MFMA")
         if not any(opcode.startswith("v_mfma") for opcode in launch.opcodes):

@@ -15,7 +15,7 @@ from tests.gfx950.gpu import Gpu
 from tests.gfx950.triton_driver import Driver
 
 # What the check at load found, kept between uses as it would be in a process on that machine.
-_failures = defaultdict(dict)
+_failures, _experts_faults = defaultdict(dict), defaultdict(dict)
 
 
 @contextmanager
@@ -28,10 +28,12 @@ def emulated(arch="gfx950", *, aiter=True, tamper=None):
     """
     family, gpu = family_named(arch), Gpu(arch, tamper=tamper)
     failures = {} if tamper else _failures[arch, aiter]
+    experts_faults = {} if tamper else _experts_faults[arch]
     with ExitStack() as stack:
         for patch in (
             mock.patch.object(backends, "detect", lambda device: family),
             mock.patch.object(backends.backend_of(family), "failures", failures),
+            mock.patch.object(backends.backend_of(family), "experts_faults", experts_faults),
             _driving(gpu),
             _importable("aiter", aiter_launcher.module_for(gpu) if aiter else None),
             _poisoning_fresh_memory(),

@@ -125,7 +125,7 @@ def test_decode_has_at_most_half_of_aiters_instructions(gpu, shape):
     gpu.sample = lambda launch: 1
     layer(case.x)
     gemm, (static, executed) = gpu.launches[0], AITER_INSTRUCTIONS[shape][version]
-    assert gemm.constants["HARDWARE"] and "v_cvt_scalef32_pk_fp4_bf16" in gemm.opcodes
+    assert gemm.constants["FORM"].hardware and "v_cvt_scalef32_pk_fp4_bf16" in gemm.opcodes
     assert len(gemm.code.reachable) <= static / 2
     assert gemm.stats.executed.total() / gemm.stats.waves <= executed / 2
     assert not defects("gfx950", case.problem(layer), case.plan(layer))

@@ -60,7 +60,7 @@ def test_an_entry_that_the_device_cannot_run_is_ignored_aloud(table, notices):
     [
         (json.dumps(VERSION_1)[:-9], "Invalid JSON"),
         ("", "Invalid JSON"),
-        (VERSION_1 | {"format_version": 2}, "reads version 1, not 2"),
+        (VERSION_1 | {"format_version": 3}, "reads versions 1 and 2, not 3"),
         (VERSION_1 | {"device": "h1000"}, "unknown device 'h1000'"),
         (VERSION_1 | {"entries": [ENTRY | {"m": [5, 3]}]}, r"entries\.0\.m: .* above the last"),
         (VERSION_1 | {"entries": [ENTRY | {"plan": {"path": "x", "splitk": 2}}]}, "splitk"),

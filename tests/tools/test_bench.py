@@ -1,11 +1,13 @@
 import json
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from mxfp4_linear import cli
-from mxfp4_linear.tools import bench, timing
-from mxfp4_linear.tools.peers import Variant, limits
-from mxfp4_linear.tools.shapes import Shape, model_shapes, parse_shape
+from mxfp4_linear.tools import bench, bench_experts, timing
+from mxfp4_linear.tools.peers import Variant, limits, pad_experts, widener
+from mxfp4_linear.tools.shapes import ExpertsShape, Shape, model_shapes, parse_experts, parse_shape
 from tests.gfx950.emulation import emulated
 
 
@@ -62,3 +64,39 @@ def test_a_models_shapes_are_those_of_one_rank():
 def test_a_bad_shape_is_named(text):
     with pytest.raises(ValueError, match=r"M,N,K|M must be|out of range"):
         parse_shape(text)
+
+
+def test_the_command_times_experts_beside_a_linear_layer(device, capsys):
+    shapes = "--experts=1,4,2,64,32", "--experts=9,4,2,64,32", "--shape=1,64,64"
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["bench", *shapes, f"--device={device}", "--turns=1", "--json"])
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [row["shape"] for row in rows] == [[1, 64, 64], [1, 4, 2, 64, 32], [9, 4, 2, 64, 32]]
+    assert all(
+        row["microseconds"][name] > 0 for row in rows for name in ("mxfp4_linear", "read_floor")
+    )
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["bench", *shapes, f"--device={device}", "--turns=1"])
+    assert "top k" in capsys.readouterr().out
+
+
+def test_only_experts_that_are_right_count_as_a_peer(monkeypatch):
+    def padded(up, down):
+        run, widen = limits.experts_bf16(*pad_experts(up, down, 128, 64)), widener(128)
+        return lambda x, batch: run(widen(x), batch)[:, :64]
+
+    def unweighted(up, down):
+        run = limits.experts_bf16(up, down)
+        return lambda x, batch: run(x, batch._replace(weights=torch.ones_like(batch.weights)))
+
+    adapters = {"padded": padded, "unweighted": unweighted}
+    peers = SimpleNamespace(ADAPTERS=adapters, ACTIVATIONS="bf16", TOLERANCE=0.02)
+    monkeypatch.setitem(bench_experts._PEERS, "cpu", peers)
+    (row,) = bench.bench([ExpertsShape(3, 4, 2, 64, 32)], "cpu", turns=1)
+    assert row.peer == "padded" and "relative error" in row.failures["unweighted"]
+
+
+@pytest.mark.parametrize("text", ["1,8,2,64", "1,8,9,64,64", "1,5000,2,64,64", "1,8,2,0,64"])
+def test_bad_experts_are_named(text):
+    with pytest.raises(ValueError, match=r"M,E,TOP_K,H,I|9 of 8|not 5000|out of range"):
+        parse_experts(text)

@@ -48,3 +48,19 @@ def test_every_mi355x_path_in_emulation(activations):
     paths = {result.what.partition(",")[0] for result in report.results}
     assert paths >= {"triton_decode", "triton_prefill"}
     assert ("aiter_asm" in paths) == (activations == "mxfp4")
+
+
+def test_experts_that_swap_two_router_weights_fail_it(monkeypatch):
+    backend = backend_of(family_named("cpu"))
+    right = backend.experts_runner
+
+    def wrong(problem, plan):
+        run = right(problem, plan)
+        return lambda x, route, *rest: run(x, route._replace(weights=route.weights.flip(1)), *rest)
+
+    monkeypatch.setattr(backend, "experts_runner", wrong)
+    use_table()
+    results = selftest("cpu", ("mxfp4",)).results
+    use_table()
+    assert all(bool(result.error) == result.what.startswith("experts") for result in results)
+    assert "experts(silu), native" in [result.what for result in results]

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from mxfp4_linear import MXFP4Linear, backends, cli, plan, planning, use_table
-from mxfp4_linear.planning import Problem, devices, tables
-from mxfp4_linear.tools import timing, trials
-from mxfp4_linear.tools.shapes import Shape
+from mxfp4_linear.planning import Problem, devices, experts, tables
+from mxfp4_linear.tools import experts_workload, timing, trials
+from mxfp4_linear.tools.shapes import ExpertsShape, Shape
 from mxfp4_linear.tools.tune import shortlist, tune
 from tests.gfx950.emulation import emulated
 
@@ -122,3 +122,26 @@ def test_the_command_on_a_gpu(path):
 def test_hoppers_stream_kernel_is_tried_on_large_weights_only(n, is_tried):
     plans = shortlist(Problem(16, n, 4096), devices.family_named("h100"), 12)
     assert len(plans) == 12 and ("triton_stream" in {each.path for each in plans}) == is_tried
+
+
+def emulate():
+    _in_worker.enter_context(emulated(aiter=False))
+    timing._MAX_COPIES, trials._LEAST_CALLS, experts_workload._LEAST_BATCHES = 2, 1, 2
+
+
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def test_experts_are_tuned_on_both_paths_and_join_the_table(path, device):
+    shape = ExpertsShape(2, 4, 2, 256, 64)
+    options = {"candidates": 3, "jobs": 2, "worker_setup": emulate if device == "cpu" else None}
+    with emulated(aiter=False) if device == "cpu" else ExitStack():
+        family = backends.detect(torch.device(device))
+        (result,) = tune([shape], path, device, **options)
+        assert tune([shape], path, device, **options) == []
+    assert {plan.path for plan in result.ranking()} == {"triton_pairs", "triton_grouped"}
+    assert len(result.ranking()) == 3 and tables.read_table(path).format_version == 2
+    use_table(path)
+    chosen = experts.choose(shape.problem(family.default_activations), family)
+    assert (chosen, chosen.source) == (result.plan, "table")

@@ -56,7 +56,7 @@ def failures(chip: Chip, device: torch.device, activations: str) -> frozenset[st
         instead = "a software quantizer" if name == HARDWARE_CONVERSION else "the next best path"
         warn_once(
             f"{name} failed its check with {activations} activations ({fault}), so {instead} "
-            f"runs in its place. Please report this: {_versions()}"
+            f"runs in its place. Please report this: {versions()}"
         )
     if {DECODE, PREFILL} <= found.keys():
         missing.add(EVERY_PATH)
@@ -101,10 +101,10 @@ def _exact_operands() -> tuple[torch.Tensor, codec.MXFP4Tensor, torch.Tensor]:
     return x.flatten(1).bfloat16(), weight, integers(-4096, 4096, _N).bfloat16()
 
 
-def _versions() -> str:
-    versions = f"torch {torch.__version__}, ROCm {torch.version.hip}, Triton {triton.__version__}"
+def versions() -> str:
+    ours = f"torch {torch.__version__}, ROCm {torch.version.hip}, Triton {triton.__version__}"
     if "aiter" not in sys.modules:
-        return versions
+        return ours
     packages = importlib.metadata.packages_distributions().get("aiter", [])
     found = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    return f"{versions}, {found or 'aiter of an unknown version'}"
+    return f"{ours}, {found or 'aiter of an unknown version'}"

@@ -8,16 +8,17 @@ import torch
 import triton
 from torch import Tensor
 
-from mxfp4_linear.backends import steps
+from mxfp4_linear.backends import experts, steps
 from mxfp4_linear.backends.amd import asm
 from mxfp4_linear.backends.base import Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
-from mxfp4_linear.kernels.amd.gemm import gemm_kernel
+from mxfp4_linear.kernels.amd.gemm import EXPERT_KERNELS, Form, gemm_kernel
 from mxfp4_linear.kernels.amd.quantize import quantize_kernel
 from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, HARDWARE_CONVERSION, Chip, padded_k
 from mxfp4_linear.planning.amd.tiles import ELEMENT_BYTES
+from mxfp4_linear.planning.experts_problem import Projection
 from mxfp4_linear.planning.problem import ceil_div
 from mxfp4_linear.planning.staging import bf16_terms, staged_width
 from weight_tools.codec import BLOCK
@@ -27,20 +28,9 @@ _QUANTIZE_ROWS = 16
 
 
 def runner(problem: Problem, plan: Plan, chip: Chip) -> Runner:
-    if chip.multiplies(problem) == "bf16":
-        return steps.staging_to_bf16(problem, feed(problem, plan, chip).gemm)
-    if plan.fused:
-        gemm = _triton_gemm(problem, plan, chip)
-        return lambda x, w, out: gemm((x, None, w.transform), w.codes, w.scales, w.bias, out)
-    fed, quantize = feed(problem, plan, chip), quantizer(problem)
-
-    def run(x: Tensor, weight: PackedWeight, out: Tensor) -> None:
-        codes, scales, bias, transform, _ = weight
-        quantized = fed.allocate(x)
-        quantize(x, transform, *quantized)
-        fed.gemm(quantized, codes, scales, bias, out)
-
-    return run
+    prepare = _preparer(problem, plan, chip)
+    gemm = asm.gemm(problem, plan) if plan.path == ASM else _triton_gemm(problem, plan, chip)
+    return lambda x, w, out: gemm(prepare(x, w.transform), w.codes, w.scales, w.bias, out)
 
 
 def feed(problem: Problem, plan: Plan, chip: Chip) -> Feed:
@@ -57,16 +47,49 @@ def quantizer(problem: Problem) -> Callable[[Tensor, Tensor | None, Tensor, Tens
     """f(x, transform, codes, scales) fills the last two."""
     block_k = 128 if problem.transform_block > BLOCK else 256  # so that the matrices fit
     grid = padded_k(problem) // block_k, ceil_div(problem.m, _QUANTIZE_ROWS)
-    kernels = _for_each_kind_of_transform(
-        problem, quantize_kernel, grid,
-        ACTIVATIONS=problem.activations, BM=_QUANTIZE_ROWS, BK=block_k,
-    )  # fmt: skip
+    constants = {"K": problem.k, "ACTIVATIONS": problem.activations, "G": problem.transform_block}
+    constants |= {"HARDWARE": _converts_in_hardware(problem), "BM": _QUANTIZE_ROWS, "BK": block_k}
+    kernels = [
+        Kernel(quantize_kernel, grid, PER_BLOCK=per_block, **constants, **_compiler_options())
+        for per_block in (False, True)
+    ]
     return lambda x, transform, codes, scales: kernels[_is_per_block(transform)](
         x, transform, codes, scales, problem.m
     )
 
 
-def _quantized_feed(problem: Problem, gemm: steps.Gemm) -> Feed:
+def projector(projection: Projection, path: str, tile: Plan, chip: Chip) -> experts.Project:
+    """One of the experts' two GEMMs, after whatever prepares its activations."""
+    dense, prepare = projection.dense, _preparer(projection.dense, tile, chip)
+    kernel = functools.partial(experts.gemm_kernel, EXPERT_KERNELS, aiter, projection, path, tile)
+    kernels = [kernel(FORM=form, **_compiler_options()) for form in _forms(dense, tile, chip)]
+
+    def project(x: Tensor, weight: PackedWeight, out: Tensor, *schedule: Tensor | None) -> None:
+        activations = prepare(x, weight.transform)
+        operands = *activations, *experts.operands(weight, out), *schedule
+        kernels[_is_per_block(activations[2])](*operands, dense.m)
+
+    return project
+
+
+def _preparer(problem: Problem, plan: Plan, chip: Chip) -> Callable[[Tensor, Tensor | None], Any]:
+    """f(x, transform) gives the activations of `_triton_gemm`."""
+    if chip.multiplies(problem) == "bf16":
+        stage = steps.stager(problem)
+        return lambda x, transform: (stage(x, transform), None, None)
+    if plan.fused:
+        return lambda x, transform: (x, None, transform)
+    allocate, quantize = _quantized_allocator(problem), quantizer(problem)
+
+    def prepare(x: Tensor, transform: Tensor | None) -> Any:
+        codes, scales = allocate(x)
+        quantize(x, transform, codes, scales)
+        return codes, scales, None
+
+    return prepare
+
+
+def _quantized_allocator(problem: Problem) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     """Room for the form that `kernels.amd.quantize` describes."""
     width = padded_k(problem)
     codes_shape = problem.m, int(width * ELEMENT_BYTES[problem.activations])
@@ -76,19 +99,23 @@ def _quantized_feed(problem: Problem, gemm: steps.Gemm) -> Feed:
         codes = x.new_empty(codes_shape, dtype=torch.uint8)
         return codes, codes.new_empty(scales_shape)
 
+    return allocate
+
+
+def _quantized_feed(problem: Problem, gemm: steps.Gemm) -> Feed:
+    allocate, width = _quantized_allocator(problem), padded_k(problem)
     return Feed(allocate, gemm, width, converts_in_hardware=_converts_in_hardware(problem))
 
 
 def _triton_gemm(problem: Problem, plan: Plan, chip: Chip) -> steps.Gemm:
     """Its activations are (x, the scales of x, the transform), each None where it has no part."""
     grid = ceil_div(problem.n, plan.block_n), ceil_div(problem.m, plan.block_m), plan.split_k
-    kernels = _for_each_kind_of_transform(
-        problem, gemm_kernel, grid,
-        N=problem.n, ACTIVATIONS=chip.multiplies(problem), DECODE=plan.path == DECODE,
-        BM=plan.block_m, BN=plan.block_n, BK=plan.block_k, SPLIT=plan.split_k,
-        WIDTH=staged_width(problem), TERMS=bf16_terms(problem),
-        num_warps=plan.warps, num_stages=plan.stages,
-    )  # fmt: skip
+    constants = {"N": problem.n, "K": problem.k, "DECODE": plan.path == DECODE}
+    constants |= {"BM": plan.block_m, "BN": plan.block_n, "BK": plan.block_k, "SPLIT": plan.split_k}
+    constants |= {"num_warps": plan.warps, "num_stages": plan.stages, **_compiler_options()}
+    kernels = [
+        Kernel(gemm_kernel, grid, FORM=form, **constants) for form in _forms(problem, plan, chip)
+    ]
 
     def gemm(x: Any, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
         kernels[_is_per_block(x[2])](*x, codes, scales, bias, out, problem.m)
@@ -96,16 +123,11 @@ def _triton_gemm(problem: Problem, plan: Plan, chip: Chip) -> steps.Gemm:
     return steps.summing_splits(problem, plan, gemm)
 
 
-def _for_each_kind_of_transform(
-    problem: Problem, function: Any, grid: tuple[int, ...], **constants: Any
-) -> tuple[Kernel, Kernel]:
+def _forms(problem: Problem, plan: Plan, chip: Chip) -> list[Form]:
     """For a shared matrix or none, and for one matrix a block. Each compiles on first use."""
-    kernel = functools.partial(
-        Kernel, function, grid, K=problem.k, G=problem.transform_block,
-        HARDWARE=_converts_in_hardware(problem),
-        **constants, **_matrix_core_options(triton.runtime.driver.active),
-    )  # fmt: skip
-    return kernel(PER_BLOCK=False), kernel(PER_BLOCK=True)
+    x = chip.multiplies(problem), staged_width(problem), bf16_terms(problem)
+    hardware, streams = _converts_in_hardware(problem), plan.path == DECODE
+    return [Form(*x, problem.transform_block, each, hardware, streams) for each in (False, True)]
 
 
 def _converts_in_hardware(problem: Problem) -> bool:
@@ -114,6 +136,10 @@ def _converts_in_hardware(problem: Problem) -> bool:
 
 def _is_per_block(transform: Tensor | None) -> bool:
     return transform is not None and transform.dim() == 3
+
+
+def _compiler_options() -> dict[str, int]:
+    return _matrix_core_options(triton.runtime.driver.active)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from mxfp4_linear.kernels.mx import decode_e2m1, scale_value
+from mxfp4_linear.kernels.slots import rows_of_tile
 from weight_tools.layouts import aiter
 
 N_MULTIPLE = tl.constexpr(aiter.N_MULTIPLE)
@@ -36,29 +37,36 @@ def scale_offsets(rows, blocks, K: tl.constexpr):
 @triton.jit
 def load_scales(
     scales_ptr, tile, k, K: tl.constexpr, ROWS: tl.constexpr, BK: tl.constexpr,
-    STREAM: tl.constexpr = False,
+    STREAM: tl.constexpr = False, SLOTS: tl.constexpr = 1,
 ):  # fmt: skip
     """uint8 [ROWS, BK / 32] from column `k` on. Rows are padded to 256, so none needs a mask."""
     if ROWS % 32 == 0 and BK % 256 == 0:
-        slabs = tile * (ROWS // 32) + tl.arange(0, ROWS // 32)
-        offsets = slabs[:, None] * padded_k(K) + tl.arange(0, BK)[None, :]
+        scales_ptr, slabs = rows_of_tile(scales_ptr, tile, ROWS // 32, SLOTS)
+        offsets = slabs * padded_k(K) + tl.arange(0, BK)[None, :]
         scales = tl.load(scales_ptr + k + offsets, cache_modifier=_cache_hint(STREAM))
         scales = scales.reshape(ROWS // 32, BK // 256, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2)
     else:
-        rows, blocks = tile * ROWS + tl.arange(0, ROWS), (k >> 5) + tl.arange(0, BK // 32)
-        scales = tl.load(scales_ptr + scale_offsets(rows[:, None], blocks[None, :], K))
+        scales_ptr, rows = rows_of_tile(scales_ptr, tile, ROWS, SLOTS)
+        scales = gather_scales(scales_ptr, rows, k, K, BK)
     return scales.reshape(ROWS, BK // 32)
+
+
+@triton.jit
+def gather_scales(scales_ptr, rows, k, K: tl.constexpr, BK: tl.constexpr):
+    """`load_scales` for any `rows` [rows, 1], a byte at a time."""
+    blocks = (k >> 5) + tl.arange(0, BK // 32)
+    return tl.load(scales_ptr + scale_offsets(rows, blocks[None, :], K))
 
 
 @triton.jit
 def load_codes(
     codes_ptr, tile_n, k, N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    STREAM: tl.constexpr = False,
+    STREAM: tl.constexpr = False, SLOTS: tl.constexpr = 1,
 ):  # fmt: skip
     """uint8 [BN, BK / 2] from column `k` on. They lie as [row // 16, block, row % 16, byte]."""
-    slabs = tile_n * (BN // 16) + tl.arange(0, BN // 16)[:, None]
+    codes_ptr, slabs = rows_of_tile(codes_ptr, tile_n, BN // 16, SLOTS)
     pointers = codes_ptr + 8 * k + (slabs * (8 * padded_k(K)) + tl.arange(0, 8 * BK)[None, :])
-    if padded_n(N) % BN == 0:
+    if padded_n(N) % (BN // SLOTS) == 0:
         codes = tl.load(pointers, cache_modifier=_cache_hint(STREAM))
     else:
         codes = tl.load(pointers, slabs < padded_n(N) // 16, cache_modifier=_cache_hint(STREAM))

@@ -8,7 +8,7 @@ rows of the result that are never stored.
 import triton
 import triton.language as tl
 
-from mxfp4_linear.kernels.amd.layout import load_scales, padded_k, scale_offsets
+from mxfp4_linear.kernels.amd.layout import gather_scales, load_scales, padded_k, scale_offsets
 from mxfp4_linear.kernels.mx import encode_e2m1, normalize, round_elements, scale_for
 from mxfp4_linear.kernels.transform import transform_activations
 
@@ -110,21 +110,22 @@ def store_quantized(
 
 @triton.jit
 def load_quantized(
-    codes_ptr, scales_ptr, tile_m, k, M,
-    K: tl.constexpr, ACTIVATIONS: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr,
+    codes_ptr, scales_ptr, rows, tile_m, k,
+    K: tl.constexpr, ACTIVATIONS: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """Codes and scales of BM rows from column `k` on. Rows past M repeat the last one's codes."""
-    rows = tl.minimum(tile_m * BM + tl.arange(0, BM), M - 1)[:, None]
+    """Codes and scales of `rows` from column `k` on. `tile_m` is None unless they are that tile."""
     columns = tl.arange(0, code_bytes(BK, ACTIVATIONS))[None, :]
     offsets = rows * code_bytes(padded_k(K), ACTIVATIONS) + columns
     codes = tl.load(codes_ptr + (k >> 5) * code_bytes(32, ACTIVATIONS) + offsets)
-    return codes, load_scales(scales_ptr, tile_m, k, K, BM, BK)
+    if tile_m is None:
+        return codes, gather_scales(scales_ptr, rows, k, K, BK)
+    else:
+        return codes, load_scales(scales_ptr, tile_m, k, K, rows.shape[0], BK)
 
 
 @triton.jit
-def load_unquantized(x_ptr, tile_m, k, M, K: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr):
-    """[BM, BK] of x [M, K] from column `k` on, zero past K. Rows past M repeat the last one."""
-    rows = tl.minimum(tile_m * BM + tl.arange(0, BM), M - 1)[:, None]
+def load_unquantized(x_ptr, rows, k, K: tl.constexpr, BK: tl.constexpr):
+    """BK columns of `rows` [rows, 1] of x [M, K], from column `k` on and zero past K."""
     columns = tl.arange(0, BK)[None, :]
     pointers = x_ptr + k + (rows * K + columns)
     return tl.load(pointers) if padded_k(K) == K else tl.load(pointers, k + columns < K, 0.0)
@@ -138,8 +139,8 @@ def quantize_kernel(
 ):  # fmt: skip
     """x [M, K] -> codes and scales. A program of a (padded K / BK, M / BM) grid owns one tile."""
     k, tile_m = tl.program_id(0) * BK, tl.program_id(1)
-    x = load_unquantized(x_ptr, tile_m, k, M, K, BM, BK)
     rows = tile_m * BM + tl.arange(0, BM)[:, None]
+    x = load_unquantized(x_ptr, tl.minimum(rows, M - 1), k, K, BK)
     store_quantized(
         x, transform_ptr, codes_ptr, scales_ptr, rows, k, M, K, ACTIVATIONS, G, PER_BLOCK, HARDWARE
     )

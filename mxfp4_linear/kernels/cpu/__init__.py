@@ -22,6 +22,7 @@ _COMMON_FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off"]
 
 DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 ROUNDINGS = {"bf16": 0, "mxfp4": 1, "mxfp8": 2}
+KINDS = {"none": 0, "relu2": 1, "silu": 2, "swiglu_oai": 2, "gelu_tanh": 3}
 CHUNK_STEPS = 128
 
 
@@ -38,6 +39,17 @@ class Gemm(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("m", "n", "k")),
         *((name, ctypes.c_int64) for name in ("transform_block", "matrix_stride")),
         *((name, ctypes.c_int64) for name in ("dtype", "bias_dtype", "rounding", "threads")),
+        *((name, ctypes.c_int64) for name in ("features", "pairs_per_row", "kind")),
+        *((name, ctypes.c_float) for name in ("alpha", "beta", "limit")),
+    )
+
+
+class Route(ctypes.Structure):
+    """The last argument of `mxfp4_experts`, as schedule.h declares it."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("ids", "map", "weights", "out", "scratch")),
+        *((name, ctypes.c_int64) for name in ("tokens", "top_k", "experts", "named")),
     )
 
 
@@ -58,6 +70,7 @@ def load(instruction_set: str) -> ctypes.CDLL:
             f"{error}; it needs a C compiler (cc, or $CC) and a writable $XDG_CACHE_HOME"
         ) from error
     library.mxfp4_gemm.argtypes = [ctypes.POINTER(Gemm)]
+    library.mxfp4_experts.argtypes = [*map(ctypes.POINTER, (Gemm, Gemm, Route))]
     return library
 
 
@@ -87,7 +100,7 @@ def _checksum(path: Path) -> str:
 
 def _build(flags: list[str], folder: Path) -> Path:
     compiler, built = shlex.split(os.environ.get("CC") or "cc"), folder / "gemm.so"
-    command = [*compiler, *flags, str(SOURCES / "gemm.c"), "-o", str(built)]
+    command = [*compiler, *flags, str(SOURCES / "gemm.c"), "-lm", "-o", str(built)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         raise Unavailable(f"{compiler[0]} could not build it: {result.stderr.strip()[-500:]}")

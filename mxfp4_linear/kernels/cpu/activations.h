@@ -19,6 +19,7 @@ INLINE float from_bits(uint32_t bits) {
 }
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 static void load_values(float *restrict values, const void *from, int64_t start, int count,
                         enum Dtype dtype) {

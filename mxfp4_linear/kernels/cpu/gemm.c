@@ -5,15 +5,18 @@
 // rows it decodes the weights in registers; for more, once into a tile that stays in L1. Every
 // output is one fp32 sum over K in one fixed order, so its bits depend on neither M, the number of
 // threads nor the instruction set.
+//
+// For routed experts W is a stack, and a `Grouping` says which rows meet which of its matrices.
 #include "vector.h"
 #include "activations.h"
+#include "nonlinearity.h"
+#include "schedule.h"
 
 enum {
     PANEL = 16,
     TILE_N = LANES * VECTORS,
-    TILE_ROWS = 6,
+    N_MULTIPLE = 64,
     FEW_ROWS = 4,
-    TASK_ROWS = 258,
     CHUNK_STEPS = 128,  // a step is one element of K, or a pair
 };
 
@@ -25,6 +28,9 @@ typedef struct {
     float *operands;  // A(x) as [chunk, M, CHUNK_STEPS]
     int64_t m, n, k, transform_block, matrix_stride;
     int64_t dtype, bias_dtype, rounding, threads;
+    // Only for experts: the result's width, and how many pairs read one row of x.
+    int64_t features, pairs_per_row;
+    Nonlinearity nonlinearity;
 } Gemm;
 
 // One vector's columns of a weight, from some block on.
@@ -37,7 +43,6 @@ typedef struct {
 // exponent field are multiples of 2^-126. Then no sum is subnormal, and pairs lose nothing.
 INLINE int min_pair_scale(int exponent) { return exponent < 134 ? 136 - exponent : 2; }
 
-INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int steps_per_word(bool pairs) { return pairs ? 4 : 8; }
 INLINE int blocks_per_chunk(bool pairs) { return CHUNK_STEPS / 4 / steps_per_word(pairs); }
 
@@ -151,12 +156,13 @@ INLINE bool multiply_chunk(Floats (*sums)[VECTORS], const float *x, const Column
     return inexact;
 }
 
-INLINE bool run_task(const Gemm *g, int64_t row, int rows, int64_t column, int min_scale,
-                     bool pairs) {
-    _Alignas(64) Floats sums[TASK_ROWS][VECTORS];
-    memset(sums, 0, rows * sizeof sums[0]);
+// The main loop: the sums of a task's rows and TILE_N columns.
+INLINE bool multiply_task(Floats (*sums)[VECTORS], const Gemm *g, Task task, int64_t column,
+                          int min_scale, bool pairs) {
+    memset(sums, 0, task.rows * sizeof sums[0]);
     const int64_t blocks = ceil_div(g->k, BLOCK);
-    const float *x = g->operands + row * CHUNK_STEPS;
+    const float *x = g->operands + task.row * CHUNK_STEPS;
+    column += task.expert * ceil_div(g->n, N_MULTIPLE) * N_MULTIPLE;
     bool inexact = false;
     for (int64_t block = 0; block < blocks; block += blocks_per_chunk(pairs)) {
         Columns w[VECTORS];
@@ -167,24 +173,33 @@ INLINE bool run_task(const Gemm *g, int64_t row, int rows, int64_t column, int m
             w[v].min_scale = min_scale;
         }
         int count = least(blocks - block, blocks_per_chunk(pairs));
-        inexact |= multiply_chunk(sums, x, w, count, rows, pairs);
+        inexact |= multiply_chunk(sums, x, w, count, task.rows, pairs);
         x += g->m * CHUNK_STEPS;
-    }
-    const int columns = least(g->n - column, TILE_N);
-    Floats bias[VECTORS] = {0};
-    if (g->bias) load_values((float *)bias, g->bias, column, columns, g->bias_dtype);
-    for (int r = 0; r < rows; r++) {
-        FOR(v, VECTORS) sums[r][v] += bias[v];
-        store_values((float *)sums[r], g->out, (row + r) * g->n + column, columns, g->dtype);
     }
     return inexact;
 }
 
+static void store_task(Floats (*sums)[VECTORS], const Gemm *g, const Grouping *grouping, Task task,
+                       int64_t column) {
+    const int halves = is_gated(g->nonlinearity) ? 2 : 1;
+    const int64_t width = grouping ? g->features : g->n, first = column / halves;
+    const int count = least(width - first, TILE_N / halves);
+    float bias[2][TILE_N] = {0}, y[TILE_N];
+    for (int half = 0; g->bias && half < halves; half++)
+        load_values(bias[half], g->bias, (task.expert * halves + half) * width + first, count,
+                    g->bias_dtype);
+    for (int r = 0; r < task.rows; r++) {
+        finish(y, (float *)sums[r], bias[0], bias[1], count, g->nonlinearity);
+        int64_t row = grouping ? grouping->pairs[task.row + r] : task.row + r;
+        store_values(y, g->out, row * width + first, count, g->dtype);
+    }
+}
+
 // Returns what `pack_pairs` does.
-static int prepare_segment(const Gemm *g, int64_t row, int64_t start, bool pairs) {
+static int prepare_segment(const Gemm *g, int64_t from, int64_t row, int64_t start, bool pairs) {
     float values[SEGMENT] = {0};
     const int count = least(g->k - start, SEGMENT);
-    load_values(values, g->x, row * g->k + start, count, g->dtype);
+    load_values(values, g->x, from * g->k + start, count, g->dtype);
     if (g->matrices)
         transform_values(values, count, g->matrices + start / g->transform_block * g->matrix_stride,
                          g->transform_block, g->matrix_stride, g->dtype);
@@ -197,35 +212,51 @@ static int prepare_segment(const Gemm *g, int64_t row, int64_t start, bool pairs
     return 255;
 }
 
-static bool run(const Gemm *g, bool pairs) {
-    const int64_t task_rows = TILE_ROWS * ceil_div(g->m, TILE_ROWS * ceil_div(g->m, TASK_ROWS));
+// One parallel region covers all rows, and so all experts. `grouping` is NULL for a dense layer.
+static bool run(const Gemm *g, const Grouping *grouping, bool pairs) {
+    const int64_t rows = grouping ? grouping->rows : g->m;
+    const int64_t tasks = grouping ? grouping->task_count : ceil_div(rows, task_height(rows));
     bool inexact = false;
     int exponent = 255;
 #pragma omp parallel num_threads(g->threads) reduction(| : inexact)
     {
 #pragma omp for collapse(2) reduction(min : exponent)
-        for (int64_t row = 0; row < g->m; row++)
-            for (int64_t start = 0; start < g->k; start += SEGMENT)
-                exponent = least(exponent, prepare_segment(g, row, start, pairs));
+        for (int64_t row = 0; row < rows; row++)
+            for (int64_t start = 0; start < g->k; start += SEGMENT) {
+                int64_t from = grouping ? grouping->pairs[row] / g->pairs_per_row : row;
+                exponent = least(exponent, prepare_segment(g, from, row, start, pairs));
+            }
         inexact |= exponent == 0;
 #pragma omp for collapse(2) schedule(guided) nowait
-        for (int64_t row = 0; row < g->m; row += task_rows)
+        for (int64_t t = 0; t < tasks; t++)
             for (int64_t column = 0; column < g->n; column += TILE_N) {
-                int rows = least(g->m - row, task_rows);
-                inexact |= pairs ? run_task(g, row, rows, column, min_pair_scale(exponent), true)
-                                 : run_task(g, row, rows, column, 0, false);
+                _Alignas(64) Floats sums[TASK_ROWS][VECTORS];
+                const Task task = grouping ? grouping->tasks[t] : nth_task(0, 0, rows, t);
+                inexact |= pairs ? multiply_task(sums, g, task, column, min_pair_scale(exponent), true)
+                                 : multiply_task(sums, g, task, column, 0, false);
+                store_task(sums, g, grouping, task, column);
             }
     }
     return inexact;
 }
 
 // Returns whether tiny products or extreme scales forced a second pass, in fp32.
-int mxfp4_gemm(const Gemm *g) {
+static int run_exactly(const Gemm *g, const Grouping *grouping) {
     bool pairs = false;
 #ifdef HAS_PAIRS
     pairs = (g->dtype == BF16 || g->rounding != UNROUNDED) && __builtin_cpu_supports("avx512bf16");
 #endif
-    if (!run(g, pairs)) return 0;
-    run(g, false);
+    if (!run(g, grouping, pairs)) return 0;
+    run(g, grouping, false);
     return 1;
+}
+
+int mxfp4_gemm(const Gemm *g) { return run_exactly(g, NULL); }
+
+// The GEMMs' M is the number of pairs, and `down` reads what `up` writes.
+int mxfp4_experts(const Gemm *up, const Gemm *down, const Route *route) {
+    const Grouping grouping = sort_pairs(route);
+    const int repeated = run_exactly(up, &grouping) | run_exactly(down, &grouping);
+    mix(route, down->out, down->features, down->dtype, down->threads);
+    return repeated;
 }

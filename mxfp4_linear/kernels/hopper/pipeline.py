@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from mxfp4_linear.kernels.epilogue import store_tile
 from mxfp4_linear.kernels.hopper.registers import code_layout, decode_words, scale_layout
-from mxfp4_linear.kernels.hopper.rings import advance, barriers, ring, tma_load
+from mxfp4_linear.kernels.hopper.rings import advance, barriers, in_shorter_slots, ring, tma_load
 from mxfp4_linear.kernels.hopper.weights import (
     locate,
     output_factor,
@@ -34,9 +34,46 @@ def _decode(codes_buffer, scales_buffer, PRODUCT: gl.constexpr):
 
 
 @gluon.jit
+def load_weights(codes, scales, rings, code_row, scale_row, step, slot, GROUP: gl.constexpr):
+    """Start one warpgroup's share of a step's weights on its way into `slot`."""
+    x_ring, code_ring, scale_ring, filled, _ = rings
+    BK: gl.constexpr = x_ring.shape[2]
+    at, done = slot * (code_ring.shape[0] // filled.shape[0]) + GROUP, filled.index(slot)
+    tma_load(codes, [code_row, step * (BK * 2)], done, code_ring.index(at))
+    tma_load(scales, [scale_row, step * (BK // 8)], done, scale_ring.index(at))
+
+
+@gluon.jit
+def multiply_steps(
+    rings, slot, phase, STEPS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr
+):
+    """The main loop: one warpgroup's sums [its features, TOKENS], and where the rings then are."""
+    x_ring, code_ring, scale_ring, filled, emptied = rings
+    STAGES: gl.constexpr = filled.shape[0]
+    TERMS: gl.constexpr = x_ring.shape[0] // STAGES
+    GROUPS: gl.constexpr = code_ring.shape[0] // STAGES
+    PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 16])
+    x_slots = in_shorter_slots(x_ring, TOKENS)
+    ROWS: gl.constexpr = code_ring.shape[1] * 16
+    acc = gl.zeros((ROWS, TOKENS), gl.float32, PRODUCT)
+    for _ in range(STEPS):
+        mbarrier.wait(filled.index(slot), phase)
+        at = slot * GROUPS + GROUP
+        w = _decode(code_ring.index(at), scale_ring.index(at), PRODUCT)
+        # Each wgmma is waited for: before CUDA 13.3, ptxas may reuse its registers too early.
+        for term in gl.static_range(TERMS):
+            block = x_slots.index(slot * (x_slots.shape[0] // STAGES) + term).permute((1, 0))
+            acc = hopper.warpgroup_mma(w, block, acc)
+        tl.debug_barrier()  # one thread arrives for all four warps
+        mbarrier.arrive(emptied.index(slot))
+        slot, phase = advance(slot, phase, STAGES)
+    return acc, slot, phase
+
+
+@gluon.jit
 def _load(sources, rings, M, pieces, SPLIT: gl.constexpr, STEPS: gl.constexpr, N: gl.constexpr):
     x, codes, scales = sources
-    x_ring, code_ring, scale_ring, filled, emptied = rings
+    x_ring, code_ring, _, filled, emptied = rings
     BM: gl.constexpr = x.block_type.shape[0]
     BK: gl.constexpr = x.block_type.shape[1]
     STRIPS: gl.constexpr = codes.block_type.shape[0]
@@ -55,9 +92,8 @@ def _load(sources, rings, M, pieces, SPLIT: gl.constexpr, STEPS: gl.constexpr, N
             done = filled.index(slot)
             mbarrier.expect(done, TERMS * x.block_type.nbytes + GROUPS * WEIGHT_BYTES)
             for group in gl.static_range(GROUPS):
-                strip, at = (tile_n * GROUPS + group) * STRIPS, slot * GROUPS + group
-                tma_load(codes, [strip, step * (BK * 2)], done, code_ring.index(at))
-                tma_load(scales, [strip, step * (BK // 8)], done, scale_ring.index(at))
+                strip = (tile_n * GROUPS + group) * STRIPS
+                load_weights(codes, scales, rings, strip, strip, step, slot, group)
             for term in gl.static_range(TERMS):
                 corner = [term * M + tile_m * BM, step * BK]
                 tma_load(x, corner, done, x_ring.index(slot * TERMS + term))
@@ -70,30 +106,16 @@ def _multiply(
     N: gl.constexpr, K: gl.constexpr, GROUP: gl.constexpr,
 ):  # fmt: skip
     scales_ptr, bias_ptr, out_ptr = pointers
-    x_ring, code_ring, scale_ring, filled, emptied = rings
+    x_ring, code_ring, _, filled, _ = rings
     BM: gl.constexpr = x_ring.shape[1]
     ROWS: gl.constexpr = code_ring.shape[1] * 16
-    STAGES: gl.constexpr = filled.shape[0]
-    TERMS: gl.constexpr = x_ring.shape[0] // STAGES
-    GROUPS: gl.constexpr = code_ring.shape[0] // STAGES
-    PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BM, 16])
+    GROUPS: gl.constexpr = code_ring.shape[0] // filled.shape[0]
 
     wait_for_previous_kernel(True)
     factor = output_factor(scales_ptr, N, K)
     slot, phase = 0, 0
     for work in range(gl.program_id(0), pieces, gl.num_programs(0)):
-        acc = gl.zeros((ROWS, BM), gl.float32, PRODUCT)
-        for _ in range(STEPS):
-            mbarrier.wait(filled.index(slot), phase)
-            at = slot * GROUPS + GROUP
-            w = _decode(code_ring.index(at), scale_ring.index(at), PRODUCT)
-            # Each wgmma is waited for: before CUDA 13.3, ptxas may reuse its registers too early.
-            for term in gl.static_range(TERMS):
-                block = x_ring.index(slot * TERMS + term).permute((1, 0))
-                acc = hopper.warpgroup_mma(w, block, acc)
-            tl.debug_barrier()  # one thread arrives for all four warps
-            mbarrier.arrive(emptied.index(slot))
-            slot, phase = advance(slot, phase, STAGES)
+        acc, slot, phase = multiply_steps(rings, slot, phase, STEPS, GROUP, BM)
         tile_m, tile_n, part = locate(work, M, N, BM, GROUPS * ROWS, SPLIT)
         first_feature = (tile_n * GROUPS + GROUP) * ROWS
         _store(out_ptr, acc * factor, bias_ptr, tile_m * BM, first_feature, part, M, N)

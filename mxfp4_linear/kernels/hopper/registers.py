@@ -84,6 +84,18 @@ def load_x_fragments(buffer, PRODUCT: gl.constexpr):
     return gl.convert_layout(x, gl.DotOperandLayout(1, PRODUCT, 2), assert_trivial=True)
 
 
+@gluon.constexpr_function
+def mma_layout(warps):
+    """Of sums [warps, rows, tokens], as mma.sync leaves them."""
+    return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
+
+
+@gluon.jit
+def by_warp(LAYOUT: gl.constexpr):
+    """The warps' numbers, as [warps, 1, 1]."""
+    return gl.arange(0, gl.num_warps(), gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
+
+
 @gluon.jit
 def sum_over_warps(acc):
     """[warps, rows, tokens] -> [rows, tokens]. Triton's own sum across warps has bank conflicts."""

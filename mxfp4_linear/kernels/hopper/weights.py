@@ -85,15 +85,30 @@ def output_factor(scales_ptr, N: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
+def matrix_of(codes_ptr, scales_ptr, index, N: tl.constexpr, K: tl.constexpr):
+    """The codes and scales of one matrix of a stack, which can be over 2 GiB."""
+    STRIPS: tl.constexpr = (N + 15) // 16
+    tiles = index.to(tl.int64) * ((K + 63) // 64)
+    return codes_ptr + tiles * (STRIPS * 128), scales_ptr + tiles * ((STRIPS + 1) * 8)
+
+
+@triton.jit
+def in_bands(tile, height, BAND: tl.constexpr, TILES_N: tl.constexpr):
+    """(tile of M, tile of N), where BAND of the `height` tiles of M go through N together."""
+    tile, top = tile % (BAND * TILES_N), tile // (BAND * TILES_N) * BAND
+    height = tl.minimum(height - top, BAND)
+    return top + tile % height, tile // height
+
+
+@triton.jit
 def locate(work, M, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, SPLIT: tl.constexpr):
     """The (tile of M, tile of N, part of K) of a numbered piece of work."""
-    tile, top, height = work // SPLIT, 0, tl.cdiv(M, BM)
+    tile, height = work // SPLIT, tl.cdiv(M, BM)
     if BM >= 128:  # shorter tiles serve few tokens, where each instruction before a load counts
-        BAND: tl.constexpr = _BAND_TOKENS // BM
-        BAND_TILES: tl.constexpr = BAND * ((N + BN - 1) // BN)
-        tile, top = tile % BAND_TILES, tile // BAND_TILES * BAND
-        height = tl.minimum(height - top, BAND)
-    return top + tile % height, tile // height, work % SPLIT
+        tile_m, tile_n = in_bands(tile, height, _BAND_TOKENS // BM, (N + BN - 1) // BN)
+    else:
+        tile_m, tile_n = tile % height, tile // height
+    return tile_m, tile_n, work % SPLIT
 
 
 @triton.jit

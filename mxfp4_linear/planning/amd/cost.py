@@ -9,11 +9,11 @@ from mxfp4_linear.planning.amd.chips import ASM, DECODE, Chip, padded_k, padded_
 from mxfp4_linear.planning.problem import Plan, Problem, ceil_div
 from mxfp4_linear.planning.staging import bf16_terms, needs_staging
 
-_LAUNCH = 3.0
+LAUNCH = 3.0
 _LOAD_LATENCY = 0.6
 _ADD_PARTIAL = 0.03
 _UNIT_LOAD_BYTES, _UNIT_STORE_BYTES = 64e3, 12e3  # what one unit moves in a microsecond
-_REREAD_SHARE = 0.4  # what weights cost from the last cache, against from memory
+REREAD_SHARE = 0.4  # what weights cost from the last cache, against from memory
 _MEMORY_SHARE = 0.75  # of the peak rate
 _MATRIX_SHARE = 0.4  # likewise; AMD's ASM reaches about half
 _RESIDENT_WARPS = 16  # on one unit, at about 128 registers each
@@ -28,30 +28,48 @@ def cost(problem: Problem, plan: Plan, chip: Chip) -> float:
     if plan.path == ASM:
         # The fit has few rows where memory is the limit.
         total = max(asm.gemm_time(problem, plan), _memory_time(problem, chip))
-        total += _pass_over(4 * outputs, chip) if asm.needs_finishing(problem) else 0
+        total += pass_over(4 * outputs, chip) if asm.needs_finishing(problem) else 0
     else:
         total = _gemm_time(problem, plan, chip)
         if plan.split_k > 1:
-            total += _pass_over(4 * plan.split_k * outputs, chip) + _ADD_PARTIAL * plan.split_k
-    if not plan.fused and needs_staging(problem):
-        written = tiles.ELEMENT_BYTES[chip.multiplies(problem)] * bf16_terms(problem)
-        total += _pass_over((2 + written) * problem.m * problem.k, chip)
-    return total
+            total += pass_over(4 * plan.split_k * outputs, chip) + _ADD_PARTIAL * plan.split_k
+    return total + staging_time(problem, plan, chip)
 
 
-def _pass_over(size: float, chip: Chip) -> float:
+def staging_time(problem: Problem, plan: Plan, chip: Chip) -> float:
+    """Of the kernel that prepares the activations, if `plan` has one."""
+    if plan.fused or not needs_staging(problem):
+        return 0
+    written = tiles.ELEMENT_BYTES[chip.multiplies(problem)] * bf16_terms(problem)
+    return pass_over((2 + written) * problem.m * problem.k, chip)
+
+
+def pass_over(size: float, chip: Chip) -> float:
     """A kernel that only moves `size` bytes."""
-    return _LAUNCH + size / (_MEMORY_SHARE * chip.memory_bytes)
+    return LAUNCH + size / (_MEMORY_SHARE * chip.memory_bytes)
 
 
 def _memory_time(problem: Problem, chip: Chip, passes: float = 1) -> float:
     weights = padded_n(problem) * padded_k(problem) * tiles.WEIGHT_BYTES
-    return _pass_over(passes * weights + 2 * problem.m * problem.n, chip)
+    return pass_over(passes * weights + 2 * problem.m * problem.n, chip)
 
 
 def _gemm_time(problem: Problem, plan: Plan, chip: Chip) -> float:
     steps = ceil_div(padded_k(problem) // plan.block_k, plan.split_k)
-    per_unit = ceil_div(tiles.workgroups(problem, plan), chip.compute_units)
+    working = working_time(problem, plan, chip, tiles.workgroups(problem, plan), steps)
+    # Decode streams its weights past the caches, again for each row of tiles.
+    again = ceil_div(problem.m, plan.block_m) - 1 if plan.path == DECODE else 0
+    return overlapped(_memory_time(problem, chip, passes=1 + REREAD_SHARE * again), working)
+
+
+def overlapped(fetching: float, working: float) -> float:
+    """The two overlap, but not perfectly."""
+    return float((fetching**3 + working**3) ** (1 / 3))
+
+
+def working_time(problem: Problem, plan: Plan, chip: Chip, workgroups: int, steps: int) -> float:
+    """A GEMM's time if memory's rate were no limit."""
+    per_unit = ceil_div(workgroups, chip.compute_units)
     fitting = int(chip.lds_bytes // tiles.lds_bytes(problem, plan, chip))
     rounds = ceil_div(per_unit, max(1, min(fitting, _RESIDENT_WARPS // plan.warps)))
 
@@ -63,13 +81,7 @@ def _gemm_time(problem: Problem, plan: Plan, chip: Chip) -> float:
     latency = max(waiting, alone) if plan.stages > 1 else waiting + alone
     loop = steps * max(rounds * latency, per_unit * (loading + computing)) + rounds * alone
     stored = plan.block_m * plan.block_n * (4 if plan.split_k > 1 else 2)
-    working = _LAUNCH + loop + per_unit * stored / _UNIT_STORE_BYTES
-
-    # Decode streams its weights past the caches, again for each row of tiles.
-    again = ceil_div(problem.m, plan.block_m) - 1 if plan.path == DECODE else 0
-    fetching = _memory_time(problem, chip, passes=1 + _REREAD_SHARE * again)
-    # The two overlap, but not perfectly.
-    return float((fetching**3 + working**3) ** (1 / 3))
+    return LAUNCH + loop + per_unit * stored / _UNIT_STORE_BYTES
 
 
 def _step_compute_time(problem: Problem, plan: Plan, chip: Chip) -> float:

@@ -79,7 +79,7 @@ def modelled(problem: Problem, plan: Plan, rates: Rates) -> float:
     is_crowded = 2 * programs > room * tiles.MULTIPROCESSORS
     ahead = 0 if is_crowded and plan.split_k == 1 else tiles.PREFETCH_BYTES
     reading = max(weight_bytes - ahead, 0) / 1e6 * rates.memory_bytes * slowdown
-    time = rates.launch + _soft_max(rates.sharpness, computing, reading)
+    time = rates.launch + soft_max(rates.sharpness, computing, reading)
     if is_crowded:
         time += rates.crowded
     if plan.split_k > 1:
@@ -95,7 +95,7 @@ def _step(problem: Problem, plan: Plan, rates: Rates, programs: int) -> float:
     decoding = weights * rates.decode + groups * rates.step
     multiplying = weights * max(tokens, rates.least_tokens) * rates.multiply
     traffic = width * (2 * tokens + tiles.BYTES_PER_WEIGHT * plan.block_n) / 1e6
-    return _soft_max(
+    return soft_max(
         rates.step_sharpness,
         programs * decoding,
         programs * (multiplying + rates.overlap_loss * decoding),
@@ -105,6 +105,6 @@ def _step(problem: Problem, plan: Plan, rates: Rates, programs: int) -> float:
     )
 
 
-def _soft_max(sharpness: float, *times: float) -> float:
+def soft_max(sharpness: float, *times: float) -> float:
     longest = max(times)
     return longest * float(sum((time / longest) ** sharpness for time in times) ** (1 / sharpness))

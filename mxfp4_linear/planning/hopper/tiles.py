@@ -61,17 +61,17 @@ def registers(plan: Plan) -> int:
     return 32 + plan.block_n * (2 * plan.block_m + plan.block_k) // (64 * plan.warps)
 
 
-def ring_registers(plan: Plan) -> tuple[int, int]:
+def ring_registers(plan: Plan, loader: int = LOADER_REGISTERS) -> tuple[int, int]:
     """For each thread of a stream or pipeline: at launch, and in a warpgroup that multiplies."""
     if plan.path == STREAM:
         # Too many for a second program. Given room, the next kernel would put two of its own on a
         # multiprocessor that ends early.
         return 128, 168
     groups = plan.warps // 4
-    at_launch = ceil_div(groups * (registers(plan) + 16) + LOADER_REGISTERS, 8 * (groups + 1)) * 8
+    at_launch = ceil_div(groups * (registers(plan) + 16) + loader, 8 * (groups + 1)) * 8
     at_launch = max(at_launch, plan.block_m // 2 + 32)  # ptxas checks wgmma against this
     at_launch = min(at_launch, REGISTERS // (128 * (groups + 1)) // 8 * 8)
-    return at_launch, (at_launch * (groups + 1) - LOADER_REGISTERS) // groups // 8 * 8
+    return at_launch, (at_launch * (groups + 1) - loader) // groups // 8 * 8
 
 
 def resident_by_registers(plan: Plan) -> int:

@@ -1,12 +1,13 @@
 """`bench`'s rows as a picture: speed against M, with the hardware's limit drawn in."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from mxfp4_linear.tools.bench import BF16, OURS, READ_FLOOR, Row
+from mxfp4_linear.tools.contest import BF16, OURS, READ_FLOOR, Row
 from mxfp4_linear.tools.plots.saving import save
 
 _COLUMNS = 2
@@ -14,9 +15,9 @@ _COLUMNS = 2
 
 def plot_speed(rows: Sequence[Row], path: str | os.PathLike[str], device_name: str) -> None:
     """One panel for each weight shape. Speed is relative to the unquantized product's."""
-    by_weight: dict[tuple[int, int], list[Row]] = defaultdict(list)
+    by_weight: dict[tuple[int, ...], list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.shape.m):
-        by_weight[row.shape.n, row.shape.k].append(row)
+        by_weight[row.shape[1:]].append(row)
     columns = min(len(by_weight), _COLUMNS)
     lines = -(-len(by_weight) // columns)
     figure = Figure(figsize=(5.5 * columns, 3.6 * lines), layout="constrained")
@@ -47,7 +48,7 @@ def _limit(row: Row, rows: Sequence[Row]) -> float:
     """Weights must be read; and unless activations are quantized too, multiplied as bf16."""
 
     def work(each: Row) -> int:
-        return each.shape.m * each.shape.n * each.shape.k
+        return math.prod(each.shape)
 
     best_rate = max(work(each) / each.microseconds[BF16] for each in rows)
     multiplying = work(row) / best_rate if row.activations == "bf16" else 0

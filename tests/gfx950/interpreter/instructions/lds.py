@@ -42,6 +42,17 @@ def write(wave, ins, size, pair_stride=0, skip=0):
     wave.issue("lds")
 
 
+@handles("ds_add_u32", "offset")
+def add(wave, ins):
+    """Lanes that share an address all count."""
+    (addresses,) = _addresses(wave, ins, ins.operands[0])
+    words = wave.lds.locate(addresses, wave.active, 4) // 4
+    np.add.at(
+        wave.lds.data.reshape(-1).view(np.uint32), words, wave.vector(ins.operands[1])[wave.active]
+    )
+    wave.issue("lds")
+
+
 for size in 1, 2, 4, 8, 12, 16:
     handles(f"ds_read_{'u' if size < 4 else 'b'}{8 * size}", "offset", size=size)(read)
     handles(f"ds_write_b{8 * size}", "offset", size=size)(write)

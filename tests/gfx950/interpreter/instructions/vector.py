@@ -43,6 +43,10 @@ def reverse_bits(x):
     return np.packbits(bits, axis=-1, bitorder="little").view(U)
 
 
+def count_bits(x):
+    return sum(x >> bit & 1 for bit in range(32))
+
+
 def fma(a, b, c):
     return (a.astype(float) * b + c).astype(F)
 
@@ -61,6 +65,7 @@ ALU = {
     "v_accvgpr_read_b32": (U, lambda a: a),
     "v_accvgpr_write_b32": (U, lambda a: a),
     "v_accvgpr_mov_b32": (U, lambda a: a),
+    "v_bcnt_u32_b32": (U, lambda a, b: count_bits(a) + b),
     "v_not_b32": (U, operator.invert),
     "v_and_b32": (U, operator.and_),
     "v_or_b32": (U, operator.or_),

@@ -1,0 +1,81 @@
+"""The launches of the experts' two GEMMs on Hopper."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxfp4_linear.backends import experts, steps
+from mxfp4_linear.backends.launch import Kernel, multiprocessors
+from mxfp4_linear.backends.tma import TiledKernel, Tiling
+from mxfp4_linear.kernels.hopper.grouped import Sizes, grouped_kernel
+from mxfp4_linear.kernels.hopper.pairs import pair_kernel, token_kernel
+from mxfp4_linear.packed import PackedWeight
+from mxfp4_linear.planning import Plan
+from mxfp4_linear.planning.experts import hopper_tiles
+from mxfp4_linear.planning.experts_problem import GROUPED, Projection
+from mxfp4_linear.planning.problem import ceil_div
+from mxfp4_linear.planning.staging import bf16_terms, staged_width
+from weight_tools.layouts import hopper as layout
+
+
+def projector(projection: Projection, path: str, tile: Plan) -> experts.Project:
+    stage = steps.stager(projection.dense, pdl=True, many_tokens=tile.block_m >= 32)
+    gemm = (_grouped if path == GROUPED else _unsorted)(projection, tile)
+    rows = projection.dense.m
+
+    def project(x: Tensor, weight: PackedWeight, out: Tensor, *schedule: Tensor | None) -> None:
+        gemm(stage(x, weight.transform), *experts.operands(weight, out), *schedule, rows)
+
+    return project
+
+
+def _constants(projection: Projection, tile: Plan) -> dict[str, Any]:
+    sizes = {"BM": tile.block_m, "BN": tile.block_n, "BK": tile.block_k}
+    return sizes | {"TERMS": bf16_terms(projection.dense), "launch_pdl": True}
+
+
+def _unsorted(projection: Projection, tile: Plan) -> Callable[..., None]:
+    dense = projection.dense
+    constants = _constants(projection, tile) | {"N": dense.n, "K": dense.k}
+    constants |= {"WIDTH": staged_width(dense), "ROUTING": projection.routing}
+    constants |= {"num_warps": tile.warps}
+    tiles_n = ceil_div(dense.n, tile.block_n)
+    if projection.is_first:
+        constants |= {"F": projection.features, "NONLINEARITY": projection.nonlinearity}
+        return Kernel(pair_kernel, (projection.pairs * tiles_n,), **constants)
+    grid = (projection.tokens * tiles_n,)
+    return Kernel(token_kernel, grid, SLOTS=hopper_tiles.slots(projection), **constants)
+
+
+def _grouped(projection: Projection, tile: Plan) -> Callable[..., None]:
+    dense, groups, count = projection.dense, tile.warps // 4, projection.routing.experts
+    strips, k_tiles = layout.tile_counts(dense.n, dense.k)
+    group_strips, step_tiles = tile.block_n // groups // 16, tile.block_k // 64
+    tilings = [
+        Tiling(torch.int32, (count * rows, k_tiles * words), (group_strips, step_tiles * words))
+        for rows, words in ((strips, 128), (strips + 1, 8))  # a tile's codes, and its scales
+    ]
+    at_launch, multiplying = hopper_tiles.ring_registers(tile)
+    resident = hopper_tiles.resident(projection, tile)
+    pieces = projection.most_tiles(tile.block_m) * ceil_div(dense.n, tile.block_n)
+    kernel = TiledKernel(
+        grouped_kernel,
+        (min(pieces, multiprocessors() * resident),),
+        tilings,
+        SIZES=Sizes(
+            dense.n, dense.k, projection.features, staged_width(dense), projection.pairs_per_row
+        ),
+        NONLINEARITY=projection.nonlinearity,
+        HEIGHTS=len(hopper_tiles.heights(tile)),
+        STAGES=tile.stages,
+        PREFETCH=hopper_tiles.prefetch(projection, tile),
+        GROUPS=groups,
+        REGISTERS=multiplying,
+        LOADER_REGISTERS=hopper_tiles.loader_registers(tile),
+        num_warps=4,
+        maxnreg=at_launch,
+        **_constants(projection, tile),
+    )
+    return lambda x, codes, scales, *rest: kernel(codes, scales, x, codes, scales, *rest)

@@ -1,0 +1,121 @@
+"""The experts' kernels for gfx950 and gfx942, executed in the emulator."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mxfp4_linear.planning import experts as planning
+from mxfp4_linear.planning.experts_problem import GROUPED, PAIRS
+from tests.expert_cases import VARIED, Case, plans_for, problem_of, run_plan
+from tests.gfx950 import experts
+from tests.gfx950.compiled import SCALED_MFMA, weight_loads
+from tests.gfx950.emulation import emulated
+from tests.gfx950.faults import misreading_scales
+from tests.gfx950.hazards import hazards
+
+ARCHS = "gfx950", "gfx942"
+ACTIVATIONS = "mxfp4", "mxfp8", "bf16"
+GEMMS = {"pair_kernel", "token_kernel", "grouped_kernel"}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def assert_sound(gpu):
+    for launch in gpu.launches:
+        assert not (launch.code.spills or launch.code.scratch_bytes), launch.constants
+        assert not hazards(launch.code.reachable)
+        if launch.name in GEMMS:
+            is_scaled = launch.constants["FORM"].activations != "bf16"
+            wanted = SCALED_MFMA if is_scaled else "v_mfma"
+            assert any(opcode.startswith(wanted) for opcode in launch.opcodes)
+            if is_scaled or launch.constants["FORM"].streams:
+                assert {opcode.rpartition("_")[2] for opcode in weight_loads(launch)} == {"dwordx4"}
+
+
+def check_both_paths(arch, case, m, named=None, expert_map=None):
+    with emulated(arch, aiter=False) as gpu:
+        module, inputs = case.module(), [*case.tokens(m, named=named), expert_map]
+        assert module.packed.up.spec.family == arch
+        plans = plans_for(module, *inputs[:2], expert_map)
+        assert {plan.path for plan in plans} == {PAIRS, GROUPED}
+        for plan in plans:
+            case.check(run_plan(module, plan, *inputs), *inputs)
+    assert_sound(gpu)
+
+
+@pytest.mark.parametrize(
+    ("arch", "activations"),
+    [
+        ("gfx950", "mxfp4"),
+        slow("gfx950", "mxfp8"),
+        slow("gfx950", "bf16"),
+        slow("gfx942", "mxfp4"),
+        slow("gfx942", "mxfp8"),
+        ("gfx942", "bf16"),
+    ],
+)
+def test_both_paths_match_behind_an_expert_map(arch, activations):
+    case = Case(3, 3, 288, 72, activations, nonlinearity="swiglu_oai", bias=True)
+    check_both_paths(arch, case, 6, 5, torch.tensor([2, -1, 0, -1, 1], dtype=torch.int32))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VARIED)
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_option(arch, name):
+    check_both_paths(arch, VARIED[name], 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("projection", ["up", "down"])
+@pytest.mark.parametrize(
+    ("arch", "activations"), [*(("gfx950", each) for each in ACTIVATIONS), ("gfx942", "bf16")]
+)
+def test_every_tile(arch, activations, projection):
+    """On a K that every tile's step divides, once it is padded."""
+    sizes = (2000, 24) if projection == "up" else (72, 2000)
+    case = Case(2, 6, *sizes, activations, bias=True)
+    with emulated(arch, aiter=False) as gpu:
+        module, inputs = case.module(), case.tokens(1)
+        plans = planning.costs(problem_of(module, *inputs[:2]), module.packed.up.spec.target)
+        one_for_each = {(plan.path, getattr(plan, projection)): plan for plan in reversed(plans)}
+        for plan in one_for_each.values():
+            case.check(run_plan(module, plan, *inputs), *inputs)
+    assert_sound(gpu)
+
+
+@pytest.mark.parametrize(
+    ("arch", "activations"),
+    [("gfx950", "mxfp4"), slow("gfx950", "mxfp8"), slow("gfx950", "bf16"), slow("gfx942", "bf16")],
+)
+def test_one_token_takes_two_launches(arch, activations, capsys):
+    with pytest.raises(SystemExit, match="False"):
+        experts.main(["1", "4", "2", "256", "64", "--device", arch, "--activations", activations])
+    result = json.loads(capsys.readouterr().out)
+    assert (result["matches"], result["launches"]) == (True, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ARCHS)
+def test_batch_invariance(arch):
+    case = replace(VARIED["mxfp8"], batch_invariant=True)
+    with emulated(arch, aiter=False):
+        module, (x, ids, weights) = case.module(), case.tokens(100)
+        x, weights = torch.randn_like(x), torch.rand_like(weights)
+        assert torch.equal(module(x[-2:], ids[-2:], weights[-2:]), module(x, ids, weights)[-2:])
+
+
+@pytest.mark.parametrize("kernel", ["token_kernel", slow("grouped_kernel")])
+def test_a_wrong_kernel_is_caught_at_load_and_the_portable_one_runs(notices, kernel):
+    case = Case(2, 2, 64, 32, "mxfp4")
+    with emulated(aiter=False, tamper=misreading_scales(lambda launch: launch.name == kernel)):
+        module, inputs = case.module(), case.tokens(2)
+        assert module.packed.up.spec.family == "portable"
+        with pytest.MonkeyPatch.context() as patch:  # the portable kernels want a GPU's tensors
+            patch.setattr("mxfp4_linear.calls.require_device", lambda *operands: None)
+            case.check(module(*inputs), *inputs)
+    assert "the kernels for experts failed their check" in notices.text
