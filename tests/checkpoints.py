@@ -13,6 +13,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
+from mxfp4_linear.integrations.transformers.mapping import open_map
+from weight_tools import convert as conversion
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = torch.arange(5, 245, 10)[None]
 DOWN = "model.layers.1.mlp.down_proj"
@@ -38,6 +41,7 @@ ARCHITECTURES = {
     "opt": _TEXT | {"ffn_dim": 128, "word_embed_proj_dim": 64, "init_std": 0.1},
     "mamba": _TEXT | {"time_step_rank": 32},
     "mixtral": _TEXT | _MOE,
+    "granitemoe": _TEXT | _MOE,
     "qwen3_moe": _TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gpt_oss": _TEXT | _MOE | {"head_dim": 16, "intermediate_size": 64},
     "llama4_text": _TEXT | _MOE | {"head_dim": 16, "intermediate_size_mlp": 128},
@@ -57,7 +61,7 @@ ARCHITECTURES = {
 
 def tiny_model(architecture="llama", dtype=torch.bfloat16, **settings):
     torch.manual_seed(0)
-    settings = copy.deepcopy(ARCHITECTURES[architecture]) | settings
+    settings = copy.deepcopy(ARCHITECTURES.get(architecture, _TEXT)) | settings
     config = transformers.AutoConfig.for_model(architecture, **settings)
     auto = transformers.AutoModelForImageTextToText
     model = (auto if architecture == "llava" else transformers.AutoModelForCausalLM).from_config(
@@ -78,6 +82,11 @@ def save(model, folder, **options):
     tokenizer.decoder = decoders.ByteLevel()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return Path(folder)
+
+
+def convert(source, dest, recipe=None, **options):
+    """Our converter below the command, where the size of shards can be set."""
+    return conversion.convert(open_map(source), dest, recipe, **options)
 
 
 def tiny_checkpoint(folder, architecture="llama", **settings):
@@ -179,11 +188,11 @@ def compressed_tensors_checkpoint(model, folder, scheme):
     return folder
 
 
-def gpt_oss_checkpoint(folder):
+def gpt_oss_checkpoint(folder, **settings):
     """A gpt-oss with random codes, and transformers' own dequantization of it."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    model = tiny_model("gpt_oss")
+    model = tiny_model("gpt_oss", **settings)
     tensors = tensors_of(save(model, folder))
     for name, weight in model.named_parameters():
         if name.endswith(("gate_up_proj", "down_proj")):

@@ -14,6 +14,15 @@ def write_whole(path: Path, content: bytes, draft: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
+def read_whole_lines(path: Path) -> list[bytes]:
+    """The lines of a file that grows by appending. A torn last one is cut off."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        whole = b"".join(file.read().rpartition(b"\n")[:2])
+        file.truncate(len(whole))
+    return whole.splitlines()
+
+
 def sync(path: Path) -> None:
     """Wait until the file is on the disk, so that what is recorded next can count on it."""
     with path.open("r+b") as file:

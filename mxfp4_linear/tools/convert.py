@@ -7,6 +7,13 @@ from typing import Any
 import torch
 
 from mxfp4_linear.integrations.devices import usable_device
+from mxfp4_linear.integrations.transformers import load_model
+from mxfp4_linear.integrations.transformers.layered import LayeredModel
+from mxfp4_linear.integrations.transformers.mapping import open_map
+from mxfp4_linear.integrations.transformers.records import describe
+from mxfp4_linear.integrations.transformers.sampling import SelfWritten
+from mxfp4_linear.integrations.transformers.text import read_windows, window_length
+from mxfp4_linear.integrations.transformers.tokenizer import load_tokenizer
 from mxfp4_linear.notices import logger
 from weight_tools import convert as conversion
 from weight_tools.calibration import Sample, SampleSource, TextCalibrator
@@ -38,14 +45,11 @@ def convert(
     options, target = conversion.Recipe(**recipe), usable_device(device)
     calibrator = None
     if calibration is not None:
-        # Plain conversion builds no model, and is spared seconds of importing transformers.
-        from mxfp4_linear.integrations.transformers.layered import LayeredModel
-
         text = _calibration_text(source, calibration, windows, window_size, target, progress)
         build = partial(LayeredModel, device=target)
         calibrator = TextCalibrator(text, build, logger.warning, progress)
     return conversion.convert(
-        source, dest, options,
+        open_map(source, weights=not dry_run), dest, options,
         calibrator=calibrator, device=target, dry_run=dry_run, progress=progress,
     )  # fmt: skip
 
@@ -58,12 +62,6 @@ def _calibration_text(
     device: torch.device,
     progress: Progress,
 ) -> SampleSource:
-    from mxfp4_linear.integrations.transformers import load_model
-    from mxfp4_linear.integrations.transformers.records import describe
-    from mxfp4_linear.integrations.transformers.sampling import SelfWritten
-    from mxfp4_linear.integrations.transformers.text import read_windows, window_length
-    from mxfp4_linear.integrations.transformers.tokenizer import load_tokenizer
-
     checkpoint = Checkpoint.open(source, weights=False)
     size = window_length(checkpoint, windows, window_size)
     if isinstance(text, str) and text == "auto":

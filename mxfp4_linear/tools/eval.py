@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mxfp4_linear.integrations.devices import usable_device
 from mxfp4_linear.integrations.transformers.loading import assemble, load_model
+from mxfp4_linear.integrations.transformers.mapping import map_checkpoint
 from mxfp4_linear.integrations.transformers.records import Text
 from mxfp4_linear.integrations.transformers.text import Passage, read_passages, window_length
 from mxfp4_linear.linear import MXFP4Linear
@@ -73,7 +74,7 @@ def evaluate(
     )
     if not quantized.can_generate() or quantized.config.is_encoder_decoder:
         raise ValueError(f"{type(quantized).__name__} is not a causal language model")
-    exact = assemble(source, {}, target, dtype) if source else None
+    exact = assemble(map_checkpoint(source), {}, target, dtype) if source else None
     scores, errors = [], []
     for done, passage in enumerate(passages, 1):
         score, error = _score(quantized, exact, passage, target)

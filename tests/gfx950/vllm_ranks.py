@@ -66,9 +66,7 @@ def run_rank(folder, rank):
                 y, _ = layer(x[:m])
                 (gemm,) = (launch for launch in gpu.launches if launch.is_gemm)
                 path = {True: DECODE, False: PREFILL, None: ASM}[gemm.constants.get("DECODE")]
-                results.append(
-                    [build.__name__, list(layer.weight.shape), path, case.wrong(y, path)]
-                )
+                results.append([build.__name__, list(layer.codes.shape), path, case.wrong(y, path)])
     return results
 
 

@@ -2,9 +2,9 @@ import pytest
 
 from mxfp4_linear import MXFP4Linear, load_model, plan
 from mxfp4_linear.tools.check import check
-from tests.checkpoints import DOWN, rewrite, tensors_of, tiny_checkpoint
+from tests.checkpoints import DOWN, convert, rewrite, tensors_of, tiny_checkpoint
 from weight_tools.checkpoint.tensors import StoredTensor
-from weight_tools.convert import Recipe, convert
+from weight_tools.convert import Recipe
 
 
 def shapes(result):
@@ -47,10 +47,19 @@ def test_memory_is_what_a_loaded_model_takes(tmp_path):
     assert down.padding == pytest.approx(1 - 64 * 100 * 17 / 32 / packed[DOWN], abs=1e-4)
 
 
-def test_experts_are_counted(tmp_path):
-    result = check(tiny_checkpoint(tmp_path, "qwen3_moe"), "h100", 2)
-    experts = [(x.n, x.k, x.count, x.decode) for x in result.layers if "0.mlp.experts" in x.name]
-    assert result.ok and sorted(experts) == [(32, 64, 4, "vllm_moe"), (64, 16, 4, "vllm_moe")]
+def test_experts_are_counted_as_they_will_be_held(tmp_path):
+    source = tiny_checkpoint(tmp_path, "qwen3_moe", moe_intermediate_size=96)
+    ours = check(source, "h100", 2)
+    experts = [(x.n, x.k, x.count) for x in ours.layers if "0.mlp.experts" in x.name]
+    assert ours.ok and experts == [
+        (128, 64, 4),
+        (64, 64, 4),
+    ]  # the first rank has two blocks of three
+    packed = sum(x.bytes for x in ours.layers if x.count > 1)
+    left = check(rewrite(source, hidden_act="gelu"), "h100", 2)
+    assert "the nonlinearity gelu" in left.unquantized["model.layers.0.mlp.experts"]
+    in_bf16 = 2 * 4 * 3 * 96 * 64 * 2 // 2
+    assert left.weight_bytes_per_gpu == ours.weight_bytes_per_gpu - packed + in_bf16
 
 
 def only_problem(*arguments, **options):
@@ -73,13 +82,14 @@ def test_a_shard_may_cut_a_scale_block_but_not_a_transform(tmp_path):
     convert(source, tmp_path / "rotated", Recipe(transform="hadamard"))
     problem = only_problem(tmp_path / "rotated", "cpu", 2)
     assert (
-        "mlp.down_proj" in problem and "cuts its transform" in problem and problem.endswith(": 1")
+        "mlp.down_proj" in problem
+        and "cuts its transform" in problem
+        and problem.endswith("of 1, 3")
     )
 
 
-def test_ignoring_part_of_a_fused_layer(tmp_path):
-    assert "self_attn.qkv_proj" in only_problem(tiny_checkpoint(tmp_path), "cpu", ignore=["q_proj"])
-    result = check(tmp_path, "cpu", ignore=["q_proj", "k_proj", "v_proj"])
+def test_ignoring_part_of_a_fused_layer_leaves_all_of_it(tmp_path):
+    result = check(tiny_checkpoint(tmp_path), "cpu", ignore=["q_proj"])
     assert result.ok and "qkv_proj" not in shapes(result)
 
 

@@ -4,8 +4,7 @@ from transformers import AutoTokenizer
 
 from mxfp4_linear.tools.eval import evaluate
 from tests import checkpoints
-from tests.checkpoints import tiny_checkpoint, write_text
-from weight_tools.convert import convert
+from tests.checkpoints import convert, tiny_checkpoint, write_text
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from weight_tools.calibration.sample import SampleSource
 from weight_tools.calibration.sites import DecoderLayer, Model, Site, find_sites
 from weight_tools.calibration.store import recall, store
 from weight_tools.checkpoint.matrices import Matrix
-from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.convert.layers import Calibrated
 from weight_tools.convert.recipe import Recipe
+from weight_tools.model.map import ModelMap
 from weight_tools.progress import Progress, silent
 
 _SURVEY_WINDOWS = 4
@@ -27,7 +27,7 @@ class TextCalibrator:
     """`build` makes a model for the chosen layers. `notify` takes what the user should hear."""
 
     source: SampleSource
-    build: Callable[[Checkpoint, Collection[str]], Model]
+    build: Callable[[ModelMap, Collection[str]], Model]
     notify: Callable[[str], None]
     progress: Progress = silent
 
@@ -35,10 +35,10 @@ class TextCalibrator:
         return self.source.record()
 
     def run(
-        self, checkpoint: Checkpoint, chosen: Mapping[str, Matrix], recipe: Recipe, work: Path
+        self, layout: ModelMap, chosen: Mapping[str, Matrix], recipe: Recipe, work: Path
     ) -> Calibrated:
         sample = self.source.read(work)
-        model = self.build(checkpoint, set(chosen))
+        model = self.build(layout, set(chosen))
         paths = [work / f"calibrated-{index}" for index in range(len(model))]
         if done := sum(path.exists() for path in paths):
             self.notify(f"resuming: {done} of {len(paths)} decoder layers are already calibrated")

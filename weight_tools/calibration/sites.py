@@ -10,8 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from weight_tools.checkpoint.names import fused_name
 from weight_tools.codec import require_finite
+from weight_tools.model.servers import fuse
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,11 @@ def site_inputs(layer: DecoderLayer) -> dict[Site, Tensor]:
         added = layer.run().float() - hidden
     groups: dict[int, list[str]] = {}
     inputs: dict[str, int] = {}
+    layer_of = {name: fused for fused, parts in fuse(layer.linears).items() for name in parts}
     for name, [(x, _), *again] in calls.items():
         if not again and x.shape[:-1].numel() == hidden.shape[:-1].numel():
             # A fused layer's parts go together even where the model hands them views.
-            groups.setdefault(inputs.setdefault(fused_name(name), id(x)), []).append(name)
+            groups.setdefault(inputs.setdefault(layer_of[name], id(x)), []).append(name)
     alone = {names[0]: calls[names[0]][0][1] for names in groups.values() if len(names) == 1}
     writers = _summands(added, {n: y for n, y in alone.items() if y.shape == added.shape})
     sites = [

@@ -8,16 +8,18 @@ import errno
 import json
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from weight_tools.checkpoint import reads
 from weight_tools.checkpoint.files import CONFIG, INDEX, read_json
 from weight_tools.checkpoint.shards import Shard
-from weight_tools.durable import sync, write_whole
+from weight_tools.checkpoint.tensors import StoredFile
+from weight_tools.durable import read_whole_lines, sync, write_whole
 from weight_tools.progress import Progress
 
 WORK_FOLDER = "mxfp4-unfinished"
@@ -25,9 +27,10 @@ _SECONDS_BETWEEN_RECORDS = 2.0
 
 
 class Destination:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, source: Collection[StoredFile] = ()) -> None:
+        self._source = source
         self.folder, self.work = folder, folder / WORK_FOLDER
-        self._journal = self.work / "journal"
+        self._journal, self._reads = self.work / "journal", self.work / "reads"
 
     @contextmanager
     def claim(self, request: Mapping[str, Any] | None) -> Iterator[None]:
@@ -43,9 +46,15 @@ class Destination:
                 f"cannot write to {self.folder} ({error.strerror}): choose a writable destination"
             ) from error
         with lock:
+            if (self.folder / CONFIG).exists():  # only now can no one else be finishing it
+                self.tidy()
+                raise ValueError(f"{self.folder} already holds a checkpoint: name a new folder")
             try:
                 self._compare(request)
-                with self._discarding_on_bad_input(is_new):
+                with (
+                    self._discarding_on_bad_input(is_new),
+                    reads.recording(self._source, self._reads),
+                ):
                     yield
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -107,15 +116,21 @@ class Destination:
         record = self.work / "request"
         if request is None or not record.exists():
             self._journal.unlink(missing_ok=True)
+            self._reads.unlink(missing_ok=True)
             self.write_json(record, request or {})
             return
         earlier, current = read_json(record), json.loads(json.dumps(request))
         if changed := [key for key in current if earlier.get(key) != current[key]]:
-            raise ValueError(
-                f"{self.folder} holds an unfinished conversion with a different "
-                f"{' and '.join(changed)}: resume it with the same source and options, "
-                "or delete the folder to start over"
-            )
+            raise self._different(changed)
+        if not reads.are_unchanged(self._source, self._reads):
+            raise self._different(["source"])
+
+    def _different(self, changed: list[str]) -> ValueError:
+        return ValueError(
+            f"{self.folder} holds an unfinished conversion with a different "
+            f"{' and '.join(changed)}: resume it with the same source and options, "
+            "or delete the folder to start over"
+        )
 
     @contextmanager
     def _discarding_on_bad_input(self, is_new: bool) -> Iterator[None]:
@@ -129,8 +144,5 @@ class Destination:
             raise
 
     def _read_journal(self) -> dict[str, Mapping[str, float]]:
-        with self._journal.open("a+b") as journal:
-            journal.seek(0)
-            whole_lines = b"".join(journal.read().rpartition(b"\n")[:2])
-            journal.truncate(len(whole_lines))
-        return {key: e for line in whole_lines.splitlines() for key, e in json.loads(line).items()}
+        lines = read_whole_lines(self._journal)
+        return {key: errors for line in lines for key, errors in json.loads(line).items()}

@@ -3,11 +3,13 @@
 import fnmatch
 import json
 import os
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from weight_tools.checkpoint.tensors import (
+    StoredFile,
     StoredTensor,
     describe_tensors,
     read_header,
@@ -17,6 +19,8 @@ from weight_tools.checkpoint.tensors import (
 CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MODULES = "modules.json"  # sentence-transformers' list of pooling and projection folders
+_MODELOPT = "hf_quant_config.json"
 REPORT = "mxfp4_report.json"
 # The index of a model with a trillion parameters takes about 15 MiB.
 MAX_JSON_BYTES, MAX_CONFIG_BYTES = 128 << 20, 16 << 20
@@ -37,18 +41,22 @@ class Files:
     folder: Path
     config: dict[str, Any]
     tensors: dict[str, StoredTensor]
+    # The files, in order, of each tensor that has older copies than the one that the index names.
+    superseded: Mapping[str, list[StoredFile]] = field(default_factory=dict)
+    quantization: dict[str, Any] | None = None  # from its own file
+
+    @property
+    def shards(self) -> list[StoredFile]:
+        return list(dict.fromkeys(tensor.file for tensor in self.tensors.values()))
 
     def companions(self) -> list[Path]:
         """The tokenizer, chat templates, licence and other files that go with the weights."""
         found = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
-        paths = sorted(
-            path
-            for path in found
-            if path.is_file() and _fits(path, _SMALL_FILES) and not _fits(path, _ABOUT_WEIGHTS)
-        )
+        paths = [p for p in found if _fits(p, _SMALL_FILES) and not _fits(p, _ABOUT_WEIGHTS)]
+        paths = sorted(path for path in paths if path.is_file())
         for path in paths:
             refuse_lfs_pointer(path)
-        return paths
+        return list(dict.fromkeys([*paths, *module_files(self.folder)]))
 
 
 def open_files(model: Location, weights: bool = True) -> Files:
@@ -59,11 +67,11 @@ def open_files(model: Location, weights: bool = True) -> Files:
         raise ValueError(f"{name} is a file: name the folder with {CONFIG} and the safetensors")
     on_hub = not (name and local.is_dir())
     folder = _download(name, list(_SMALL_FILES)) if on_hub else local
-    weight_map = _read_index(folder / INDEX) if (folder / INDEX).exists() else {}
+    weight_map = read_index(folder)
     shards = sorted(set(weight_map.values())) or [SINGLE_FILE]
     absent = [shard for shard in shards if not (folder / shard).exists()]
-    if on_hub and weights and absent:
-        folder = _download(name, absent, revision=folder.name)
+    if on_hub and weights and (wanted := absent + [f"{m}/*" for m in _module_folders(folder)]):
+        folder = _download(name, wanted, revision=folder.name)
     if on_hub and not weights and absent:
         headers = _remote_headers(name, folder)
     elif not weight_map and not (folder / SINGLE_FILE).exists():
@@ -72,14 +80,50 @@ def open_files(model: Location, weights: bool = True) -> Files:
         headers = {shard: read_header(folder / shard) for shard in shards}
     if not (folder / CONFIG).is_file():
         raise FileNotFoundError(f"{name} has no {CONFIG}: it is not a transformers checkpoint")
-    tensors = {key: tensor for header in headers.values() for key, tensor in header.items()}
+    return gather(folder, read_json(folder / CONFIG, MAX_CONFIG_BYTES), headers, weight_map)
+
+
+def gather(
+    folder: Path,
+    config: dict[str, Any],
+    headers: Mapping[str, Mapping[str, StoredTensor]],
+    weight_map: Mapping[str, str],
+) -> Files:
+    """A checkpoint from its shards' `headers`. The index's `weight_map` decides between copies."""
+    tensors: dict[str, StoredTensor] = {}
+    repeated: dict[str, list[StoredFile]] = {}
+    for header in headers.values():
+        for key in header.keys() & tensors.keys():
+            repeated.setdefault(key, [tensors[key].file]).append(header[key].file)
+        tensors |= header
     for key, shard in weight_map.items():
         if key not in headers.get(shard, ()):
             raise ValueError(
                 f"{INDEX} places {key} in {shard}, which lacks it: download both again"
             )
         tensors[key] = headers[shard][key]
-    return Files(folder, read_json(folder / CONFIG, MAX_CONFIG_BYTES), tensors)
+    if undecided := repeated.keys() - weight_map.keys():
+        raise ValueError(f"{min(undecided)} is in several shards, and no index says which counts")
+    side = folder / _MODELOPT
+    quantization = read_json(side, MAX_CONFIG_BYTES) if side.is_file() else None
+    return Files(folder, config, tensors, repeated, quantization)
+
+
+def module_files(folder: Path) -> list[Path]:
+    """An embedding model's list of modules, and all in their folders."""
+    found = [path for name in _module_folders(folder) for path in (folder / name).rglob("[!.]*")]
+    return [path for path in (folder / MODULES, *sorted(found)) if path.is_file()]
+
+
+def _module_folders(folder: Path) -> list[str]:
+    path = folder / MODULES
+    modules = _parse(path, MAX_CONFIG_BYTES) if path.is_file() else []
+    if not isinstance(modules, list) or not all(isinstance(each, dict) for each in modules):
+        raise ValueError(f"{path} must hold a JSON list of modules")
+    names = [str(module.get("path") or "") for module in modules]
+    for name in names:
+        _require_inside(path, name)
+    return [name for name in names if PurePosixPath(name).parts]
 
 
 def require_at_most(path: Path, max_bytes: int) -> None:
@@ -87,13 +131,17 @@ def require_at_most(path: Path, max_bytes: int) -> None:
         raise ValueError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
 
 
-def read_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
+def _parse(path: Path, max_bytes: int) -> Any:
     require_at_most(path, max_bytes)
     refuse_lfs_pointer(path)
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    content = _parse(path, max_bytes)
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object")
     level: list[Any] = [content]
@@ -109,20 +157,28 @@ def _fits(path: Path, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatchcase(path.name, pattern) for pattern in patterns)
 
 
-def _read_index(path: Path) -> dict[str, str]:
+def read_index(folder: Path) -> dict[str, str]:
+    """The file of each tensor, or nothing if the weights are in one."""
+    path = folder / INDEX
+    if not path.exists():
+        return {}
     weight_map = read_json(path).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
         raise ValueError(f"{path} has no weight_map of tensor names to files")
     for key, shard in weight_map.items():
         if not isinstance(shard, str) or "\0" in shard:
             raise ValueError(f"{path} gives no file name for {key}")
-        # Judged by spelling, since the Hub's cache links every file to outside its folder.
-        if shard.startswith("/") or ".." in PurePosixPath(shard).parts:
-            raise ValueError(
-                f"{path} names {shard}, which is outside the checkpoint's folder: "
-                "get the checkpoint from a source that you trust"
-            )
+        _require_inside(path, shard)
     return weight_map
+
+
+def _require_inside(listing: Path, name: str) -> None:
+    # Judged by spelling, since the Hub's cache links every file to outside its folder.
+    if name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise ValueError(
+            f"{listing} names {name}, which is outside the checkpoint's folder: "
+            "get the checkpoint from a source that you trust"
+        )
 
 
 def _no_weights(name: str, folder: Path) -> OSError:
@@ -171,6 +227,8 @@ def _remote_headers(name: str, folder: Path) -> dict[str, dict[str, StoredTensor
     except Exception as error:  # the Hub's client passes on its HTTP library's errors
         raise OSError(f"could not read the headers of {name} from the Hub: {error}") from error
     return {
-        shard: describe_tensors({k: asdict(t) for k, t in file.tensors.items()}, folder / shard, 0)
+        shard: describe_tensors(
+            {key: asdict(info) for key, info in file.tensors.items()}, StoredFile(folder / shard), 0
+        )
         for shard, file in files.items()
     }

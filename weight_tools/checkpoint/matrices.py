@@ -1,13 +1,13 @@
 """A layer's weight as an [N, K] matrix, however the checkpoint stores it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from weight_tools.checkpoint.scheme import LayerScheme
-from weight_tools.checkpoint.tensors import StoredTensor
+from weight_tools.checkpoint.tensors import LazyTensor, StoredTensor
 from weight_tools.codec import MXFP4Tensor, dequantize, require_finite, scale_values
 from weight_tools.transforms import apply_blocks
 
@@ -24,14 +24,19 @@ class Matrix:
     scheme: LayerScheme | None = None
     scale: StoredTensor | None = None
     transform_tensor: StoredTensor | None = None
-    transposed: bool = False  # stored as [K, N]
+    transposed: bool = False  # [K, N] when it is not packed
     # A matrix that was cut out of a larger tensor names it, and has its share of that one's bias.
     stack: str | None = None
     stack_bias: StoredTensor | None = None
 
     @property
+    def storage(self) -> str | None:
+        """None for plain values."""
+        return self.scheme.weights if self.scheme else None
+
+    @property
     def is_mxfp4(self) -> bool:
-        return self.scheme is not None and self.scheme.weights == "mxfp4"
+        return self.storage == "mxfp4"
 
     @property
     def n(self) -> int:
@@ -39,7 +44,20 @@ class Matrix:
 
     @property
     def k(self) -> int:
-        return self.stored.shape[0 if self.transposed else 1] * (2 if self.is_mxfp4 else 1)
+        if self.is_mxfp4:
+            return self.stored.shape[1] * 2
+        return self.stored.shape[0 if self.transposed else 1]
+
+    @property
+    def parts(self) -> list[StoredTensor]:
+        return list(filter(None, (self.stored, self.scale, self.transform_tensor, self.stack_bias)))
+
+    def unquantized(self, read: Callable[[], Tensor] | None = None) -> LazyTensor:
+        """The tensor that holds the weight unquantized, or holds what `read` gives in its place."""
+        values = read or self.read
+        if self.transposed and not self.stack:
+            return LazyTensor(self.dtype, (self.k, self.n), lambda: values().to(self.dtype).T)
+        return LazyTensor(self.dtype, (self.n, self.k), lambda: values().to(self.dtype))
 
     def read_mxfp4(self) -> MXFP4Tensor:
         """The stored codes and scales of an MXFP4 matrix."""
@@ -64,8 +82,7 @@ class Matrix:
     def read(self) -> Tensor:
         """The weight for untransformed inputs."""
         if self.is_mxfp4:
-            weight, transform = dequantize(self.read_mxfp4(), self.dtype), self.read_transform()
-            return weight if transform is None else apply_blocks(weight, transform.mT)
+            return dequantize_mxfp4(self.read_mxfp4(), self.read_transform(), self.dtype)
         weight = torch.empty(self.n, self.k, dtype=self.dtype, device="cpu")
         for rows, band in self.bands():
             weight[rows] = band
@@ -90,11 +107,23 @@ class Matrix:
             yield slice(start, start + height), band
 
 
+def dequantize_mxfp4(q: MXFP4Tensor, transform: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The weight for untransformed inputs."""
+    weight = dequantize(q, dtype)
+    return weight if transform is None else apply_blocks(weight, transform.to(weight.device).mT)
+
+
 def dequantize_fp8(
     values: Tensor, scale: Tensor, tile: tuple[int, int] | None, dtype: torch.dtype
 ) -> Tensor:
     """An FP8 matrix times its one scale, its scale for each row, or its scale for each `tile`."""
-    return _scale_rows(values, range(len(values)), scale, tuple(values.shape), tile).to(dtype)
+    result, shape = torch.empty_like(values, dtype=dtype), tuple(values.shape)
+    height = max(1, BAND_ELEMENTS // shape[1])
+    for start in range(0, len(values), height):
+        band = values[start : start + height]
+        rows = range(start, start + len(band))
+        result[start : start + height] = _scale_rows(band, rows, scale, shape, tile)
+    return result
 
 
 def fp8_tile(

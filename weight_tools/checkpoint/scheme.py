@@ -2,9 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -14,7 +14,9 @@ from weight_tools.transforms import MAX_BLOCK, hadamard
 RECORD = "mxfp4_linear"
 FORMAT_VERSION = 1
 
-_BOOKKEEPING = re.compile(r"\.((input|output|prob|q|k|v|kv)_scale|weight_shape)$")
+_BOOKKEEPING = re.compile(
+    r"[._]((input|activation|output|prob|prob_output)_scale|[qkv]_zero_point|weight_shape)$"
+)
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -64,16 +66,49 @@ class LayerScheme:
     tile: tuple[int, int] | None = None  # of FP8 weights that have one scale for each tile
 
 
+@dataclass(frozen=True)
+class Contents:
+    """What a `quantization_config` that is being written must describe."""
+
+    layers: Mapping[str, LayerScheme]  # under each name that a loader may know them by
+    unquantized: Sequence[str]
+    stock_can_load: bool = True  # whether plain transformers would get the same model
+    kv_cache: dict[str, Any] | None = None
+
+
 class Scheme(ABC):
-    """A checkpoint's format."""
+    """A checkpoint's format. Its methods take all the names by which a layer may be listed."""
 
     method: str
-    has_mxfp4: bool = False
+    groups: Collection[LayerScheme] = ()  # each kind of quantized layer that it declares
     declares_transform: bool = False
+    kv_cache: dict[str, Any] | None = None  # compressed-tensors' `kv_cache_scheme`
+
+    @property
+    def has_mxfp4(self) -> bool:
+        return any(group.weights == "mxfp4" for group in self.groups)
 
     @abstractmethod
-    def layer(self, name: str) -> LayerScheme | None:
-        """The scheme of the linear layer that the checkpoint calls `name`; None if unquantized."""
+    def declared(self, names: Sequence[str]) -> LayerScheme | None:
+        """What the config's lists say of a layer, its transform apart."""
+
+    def transform(self, names: Sequence[str]) -> InputTransform | None:
+        return None
+
+    def stored_as(self, weights: Literal["mxfp4", "fp8"], names: Sequence[str]) -> LayerScheme:
+        """The scheme of a layer whose header shows `weights`, which no list can overrule."""
+        scheme = self.declared(names)
+        if scheme is None or scheme.weights != weights:
+            fitting = {group for group in self.groups if group.weights == weights}
+            if len(fitting) != 1 and weights == "mxfp4":
+                raise unsupported(
+                    f"packed weights ({names[0]}) that its config does not call MXFP4"
+                )
+            scheme = fitting.pop() if len(fitting) == 1 else LayerScheme("fp8")
+        transform = self.transform(names)
+        if transform and weights != "mxfp4":
+            raise unsupported(f"an input transform on {names[0]}, whose weight is not MXFP4")
+        return replace(scheme, transform=transform) if transform else scheme
 
     def is_bookkeeping(self, tensor: str) -> bool:
         """Whether `tensor` only serves the writer's own runtime, so that a loader drops it."""
@@ -83,11 +118,8 @@ class Scheme(ABC):
 class Unquantized(Scheme):
     method = "none"
 
-    def layer(self, name: str) -> None:
+    def declared(self, names: Sequence[str]) -> None:
         return None
-
-    def is_bookkeeping(self, tensor: str) -> bool:
-        return False
 
 
 def declared_activations(numbers: str | None) -> str:

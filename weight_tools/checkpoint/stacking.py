@@ -15,6 +15,10 @@ _PIECE = re.compile(r"(?P<experts>.*\bexperts)\.(?P<index>\d+)\.(?P<part>gate|up
 _SUFFIXES = {"weight": "_blocks", "weight_scale": "_scales", "bias": "_bias"}
 
 
+def is_piece(name: str) -> bool:
+    return _PIECE.match(name) is not None
+
+
 def stack_experts(jobs: Sequence[Job]) -> list[Job]:
     """`jobs`, with those of single experts' projections merged into one for each stack."""
     others, stacks = [], dict[tuple[str, bool], dict[int, list[Job]]]()

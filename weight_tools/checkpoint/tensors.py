@@ -6,6 +6,7 @@ it only validates a file here, and plain reads fetch the bytes.
 
 import json
 import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -58,10 +59,31 @@ class LazyTensor(Spec):
         return cls(tensor.dtype, tuple(tensor.shape), lambda: tensor)
 
 
+class StoredFile:
+    """A file as it was when its header was read. Offsets mean nothing in another version of it."""
+
+    def __init__(self, path: Path, stat: os.stat_result | None = None) -> None:
+        self.path, self._version = path, stat and _version(stat)
+        self.on_read: Callable[[int, memoryview], None] | None = None
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            count = file.readinto(buffer)
+            if count != len(buffer) or _version(os.fstat(file.fileno())) != self._version:
+                raise ValueError(f"{self.path} changed while it was in use: start again")
+        if self.on_read:
+            self.on_read(offset, buffer)
+
+
+def _version(stat: os.stat_result) -> tuple[int, ...]:
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
 @dataclass(frozen=True)
 class StoredTensor(Spec):
     name: str
-    path: Path
+    file: StoredFile
     offset: int
 
     def narrow(self, start: int, stop: int) -> "StoredTensor":
@@ -76,10 +98,7 @@ class StoredTensor(Spec):
 
     def read(self) -> Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(raw_bytes(tensor)) != self.nbytes:
-                raise ValueError(f"{self.path} became shorter while {self.name} was being read")
+        self.file.read_into(raw_bytes(tensor), self.offset)
         return tensor
 
 
@@ -93,6 +112,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
         raise FileNotFoundError(f"the shard {path} is missing: download the checkpoint again")
     refuse_lfs_pointer(path)
+    stored = StoredFile(path, path.stat())
     try:
         with safe_open(path, "numpy"):
             pass
@@ -102,21 +122,21 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
-    return describe_tensors(header, path, 8 + length)
+    return describe_tensors(header, stored, 8 + length)
 
 
 def describe_tensors(
-    header: Mapping[str, Mapping[str, Any]], path: Path, data_start: int
+    header: Mapping[str, Mapping[str, Any]], file: StoredFile, data_start: int
 ) -> dict[str, StoredTensor]:
     tensors = {}
     for name, entry in header.items():
         if entry["dtype"] not in DTYPES:
             raise ValueError(
-                f"{name} in {path} has the dtype {entry['dtype']}, which is not supported"
+                f"{name} in {file.path} has the dtype {entry['dtype']}, which is not supported"
             )
         offset = data_start + entry["data_offsets"][0]
         tensors[name] = StoredTensor(
-            DTYPES[entry["dtype"]], tuple(entry["shape"]), name, path, offset
+            DTYPES[entry["dtype"]], tuple(entry["shape"]), name, file, offset
         )
     return tensors
 

@@ -9,11 +9,16 @@ from typing import Any
 
 import torch
 
-from weight_tools.checkpoint import names
 from weight_tools.checkpoint.formats import compressed_tensors, native, quark
-from weight_tools.checkpoint.scheme import FORMAT_VERSION, RECORD, InputTransform, LayerScheme
+from weight_tools.checkpoint.scheme import (
+    FORMAT_VERSION,
+    RECORD,
+    Contents,
+    InputTransform,
+    LayerScheme,
+)
 from weight_tools.checkpoint.shards import Job, Result
-from weight_tools.checkpoint.stacking import stack_experts
+from weight_tools.checkpoint.stacking import is_piece, stack_experts
 from weight_tools.checkpoint.tensors import LazyTensor, Spec, StoredTensor
 from weight_tools.codec import BLOCK, MXFP4Tensor
 from weight_tools.transforms import hadamard
@@ -69,16 +74,10 @@ class Writer:
             self.jobs = stack_experts(self.jobs)
 
     def config(
-        self, source: Mapping[str, Any], kept: Iterable[str], recipe: Mapping[str, Any]
+        self, source: Mapping[str, Any], contents: Contents, recipe: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """The `source` config with our `quantization_config`; `kept` names unquantized layers."""
-        # A tied head has no tensor, yet loaders build a linear layer for it.
-        ignore = [
-            name
-            for name in dict.fromkeys(["lm_head", *kept])
-            if name not in self.schemes and names.reason_to_keep(name) != names.EMBEDDING
-        ]
-        quantization = _CONFIG_WRITERS[self._format](self.schemes, ignore)
+        """The `source` config with our `quantization_config`."""
+        quantization = _CONFIG_WRITERS[self._format](contents)
         quantization[RECORD] = {"format_version": FORMAT_VERSION, **recipe}
         return without_quantization(source) | {"quantization_config": quantization}
 
@@ -93,7 +92,7 @@ def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _require_only_experts(schemes: Mapping[str, LayerScheme], rest: Iterable[str]) -> None:
     dense = [name for name in rest if re.search(r"\bexperts\..*(weight|_proj)$", name)]
-    odd = [n for n, s in schemes.items() if s.activations != "bf16" or not names.EXPERT.match(n)]
+    odd = [n for n, s in schemes.items() if s.activations != "bf16" or not is_piece(n)]
     if dense or odd:
         raise ValueError(
             "gpt-oss's format holds all experts in MXFP4 for bf16 activations, and nothing else, "

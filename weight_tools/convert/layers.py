@@ -7,14 +7,14 @@ from typing import Any, Protocol
 
 import torch
 
-from weight_tools.checkpoint import names
 from weight_tools.checkpoint.matrices import Matrix
 from weight_tools.checkpoint.quantizing import ErrorMeter, quantize_matrix
-from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.checkpoint.tensors import LazyTensor, StoredTensor
 from weight_tools.checkpoint.writer import OutputLayer
 from weight_tools.codec import BLOCK, MXFP4Tensor
 from weight_tools.convert.recipe import Recipe
+from weight_tools.model.entries import Entry
+from weight_tools.model.map import ModelMap
 from weight_tools.transforms import hadamard
 
 
@@ -30,20 +30,23 @@ class Calibrator(Protocol):
         """What identifies the calibration data."""
 
     def run(
-        self, checkpoint: Checkpoint, chosen: Mapping[str, Matrix], recipe: Recipe, work: Path
+        self, model: ModelMap, chosen: Mapping[str, Matrix], recipe: Recipe, work: Path
     ) -> Calibrated:
         """Quantize those of `chosen` that it can, keeping resumable results under `work`."""
 
 
 def output_layer(
-    matrix: Matrix, recipe: Recipe, calibrated: Calibrated, device: torch.device
+    entry: Entry, recipe: Recipe, calibrated: Calibrated, device: torch.device
 ) -> OutputLayer:
+    matrix = entry.matrix
     if matrix.name in calibrated.matrices:
-        return _carried(calibrated.matrices[matrix.name], "auto", calibrated.errors[matrix.name])
+        return carried_layer(
+            calibrated.matrices[matrix.name], "auto", calibrated.errors[matrix.name]
+        )
     if matrix.is_mxfp4:
-        return _carried(matrix, recipe.activations, None)
+        return carried_layer(matrix, recipe.activations, None)
     # No server can transform the inputs of experts.
-    rotate = recipe.transform != "none" and not names.EXPERT.match(matrix.name)
+    rotate = recipe.transform != "none" and not entry.expert
     matrices = hadamard() if rotate else None
     if matrices is not None and recipe.transform == "wush":
         # With nothing to fit them to, as in a dry run, every block's matrix is Hadamard's.
@@ -58,17 +61,7 @@ def output_layer(
     return OutputLayer(matrix.n, matrix.k, recipe.fresh_activations, transform, compute)
 
 
-def kept_weight(source: Matrix, compensated: Matrix) -> LazyTensor:
-    """The weight of a layer that calibration kept, in its source's type and orientation."""
-
-    def read() -> torch.Tensor:
-        weight = compensated.read().to(source.dtype)
-        return weight.T.contiguous() if source.transposed else weight
-
-    return LazyTensor(source.dtype, source.stored.shape, read)
-
-
-def _carried(matrix: Matrix, activations: str, error: float | None) -> OutputLayer:
+def carried_layer(matrix: Matrix, activations: str, error: float | None) -> OutputLayer:
     assert matrix.scheme is not None
     transform: StoredTensor | LazyTensor | None = matrix.transform_tensor
     is_per_block = transform is not None and len(transform.shape) == 3

@@ -1,13 +1,12 @@
 """What a conversion did."""
 
-from collections.abc import Mapping
+from collections import Counter
 from typing import Any
 
 from pydantic import BaseModel, computed_field
 
-from weight_tools.checkpoint.reader import Checkpoint
-from weight_tools.checkpoint.scheme import FORMAT_VERSION, LayerScheme
-from weight_tools.checkpoint.selection import Selection
+from weight_tools.checkpoint.scheme import FORMAT_VERSION, Contents
+from weight_tools.model.map import ModelMap
 
 
 class Layer(BaseModel):
@@ -42,29 +41,19 @@ class Report(BaseModel):
         return max(measured, key=lambda layer: layer.error or 0, default=None)
 
 
-def caveats(
-    checkpoint: Checkpoint, selection: Selection, schemes: Mapping[str, LayerScheme], format: str
-) -> list[str]:
+def caveats(model: ModelMap, contents: Contents, format: str) -> list[str]:
     """What the user should know before handing the result to another tool."""
-    kinds = {scheme.transform.kind for scheme in schemes.values() if scheme.transform}
+    kinds = {scheme.transform.kind for scheme in contents.layers.values() if scheme.transform}
     notes = []
     if "per_block" in kinds:
         notes.append("per-block transforms load only in mxfp4-linear; stock tools refuse them")
-    elif kinds:
-        notes.append(
-            "stock vLLM applies the Hadamard transform; stock transformers skips it in silence"
-        )
-    if any(matrix.transposed and not matrix.stack for matrix in selection.chosen.values()):
-        notes.append("stock transformers cannot load quantized Conv1D layers: use load_model")
-    if checkpoint.setting("model_type") == "gpt_oss" and format != "gpt-oss":
+    elif model.checkpoint.setting("model_type") == "gpt_oss" and format != "gpt-oss":
         notes.append("stock tools read gpt-oss's experts only in its own format: --format gpt-oss")
-    if split := selection.split_fusions():
+    elif format == "compressed-tensors" and (kinds or not contents.stock_can_load):
         notes.append(
-            f"vLLM fuses the parts of {split[0]} ({len(split)} such layers in all) and needs them "
-            "all quantized or all ignored"
+            "stock transformers cannot run this checkpoint, and refuses it: use load_model"
         )
-    if dropped := [name for name in checkpoint.dropped if name.endswith("_scale")]:
-        notes.append(
-            f"{len(dropped)} static activation or cache scales were dropped, as {dropped[0]}"
-        )
+    for reason, count in Counter(model.ledger.dropped.values()).items():
+        first = next(key for key, why in model.ledger.dropped.items() if why == reason)
+        notes.append(f"{count} tensors such as {first} were dropped: {reason}")
     return notes

@@ -2,26 +2,25 @@
 
 import hashlib
 import json
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from weight_tools.checkpoint import names
+from weight_tools.checkpoint.companions import copy_companions, require_publishable
 from weight_tools.checkpoint.destination import Destination
-from weight_tools.checkpoint.files import CONFIG, REPORT, Location, read_json
+from weight_tools.checkpoint.files import CONFIG, REPORT, Location, open_files, read_json
 from weight_tools.checkpoint.reader import Checkpoint
-from weight_tools.checkpoint.selection import Selection, select
 from weight_tools.checkpoint.shards import MAX_SHARD_BYTES, plan_shards
 from weight_tools.checkpoint.tensors import raw_bytes
 from weight_tools.checkpoint.writer import Writer
-from weight_tools.convert.layers import Calibrated, Calibrator, kept_weight, output_layer
+from weight_tools.convert.layers import Calibrated, Calibrator, output_layer
 from weight_tools.convert.recipe import Recipe
 from weight_tools.convert.report import Layer, Report, Unquantized, caveats
+from weight_tools.model.map import ModelMap
+from weight_tools.model.policy import Selection, policy_for, require_alike, require_coverage, select
 from weight_tools.progress import Progress, silent
 
 _SAMPLE_BYTES = 4096
@@ -29,7 +28,7 @@ _LEFT_BY_THE_SYSTEM = ("lost+found", ".DS_Store")
 
 
 def convert(
-    source: Location,
+    model: ModelMap,
     dest: Location,
     recipe: Recipe | None = None,
     *,
@@ -39,51 +38,46 @@ def convert(
     max_shard_bytes: int = MAX_SHARD_BYTES,
     progress: Progress = silent,
 ) -> Report:
-    """Write `source`, a folder or a Hugging Face name, to the folder `dest` in MXFP4.
+    """Write the checkpoint of `model` to the folder `dest` in MXFP4.
 
     Calling it again after an interruption resumes. A `dry_run` reads only headers.
     """
-    checkpoint = Checkpoint.open(source, weights=not dry_run)
-    job = _Conversion(checkpoint, recipe or Recipe(), calibrator, torch.device(device))
-    destination = Destination(Path(dest).expanduser())
+    files = model.checkpoint.files
+    job = _Conversion(model, recipe or Recipe(), calibrator, torch.device(device))
+    companions = files.companions()
+    require_publishable([files.folder / CONFIG, *companions], files.folder)
+    destination = Destination(Path(dest).expanduser(), files.shards)
     if finished := _inspect(destination, job):
         return finished
     if dry_run:
         return job.report(job.writer(Calibrated()), {})
-    companions = checkpoint.files.companions()
-    request = job.record | {"source": job.source_state(), "shard size": max_shard_bytes}
+    versions = [(stat.st_size, stat.st_mtime_ns) for stat in (s.path.stat() for s in files.shards)]
+    request = job.record | {"source": [job.digest, versions], "shard size": max_shard_bytes}
     with destination.claim(request):
         writer = job.writer(job.calibrate(destination.work))
         shards = plan_shards(writer.jobs, max_shard_bytes)
+        config = writer.config(files.config, model.contents(writer.schemes), job.record)
         report = job.report(writer, destination.write_shards(shards, progress))
-        for path in companions:
-            copy = destination.folder / path.relative_to(checkpoint.files.folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+        copy_companions(companions, files.folder, destination.folder)
         destination.write_json(destination.folder / REPORT, report.model_dump())
-        destination.publish(
-            shards, writer.config(checkpoint.files.config, job.selection.kept, job.record)
-        )
+        destination.publish(shards, config)
     return report
 
 
 class _Conversion:
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        recipe: Recipe,
-        calibrator: Calibrator | None,
-        device: torch.device,
+        self, model: ModelMap, recipe: Recipe, calibrator: Calibrator | None, device: torch.device
     ) -> None:
-        self.checkpoint, self.recipe = checkpoint, recipe
+        self.model, self.checkpoint, self.recipe = model, model.checkpoint, recipe
         self.calibrator, self.device = calibrator, device
-        self.selection = select(checkpoint, recipe.ignore, padding=False)
+        model.ledger.require_balance()
+        self.selection = select(model, policy_for(model, recipe.ignore, for_writing=True))
+        require_coverage(model, self.selection)
         if recipe.format == "gpt-oss":
-            for name in [name for name in self.selection.chosen if not names.EXPERT.match(name)]:
+            for name in [name for name in self.selection.chosen if not model.entries[name].expert]:
                 self.selection.keep(name, "gpt-oss's format holds only experts")
-        _require_sense(checkpoint, self.selection, recipe, calibrator is not None)
+        _require_sense(self.checkpoint, self.selection, recipe, calibrator is not None)
         self.record = recipe.record() | {"calibration": calibrator and calibrator.record()}
-        self.shards = sorted({tensor.path for tensor in checkpoint.tensors.values()})
 
     @cached_property
     def digest(self) -> str:
@@ -91,26 +85,18 @@ class _Conversion:
         digest = hashlib.sha256(json.dumps(self.checkpoint.files.config, sort_keys=True).encode())
         for name, tensor in self.checkpoint.tensors.items():
             digest.update(json.dumps([name, tensor.shape]).encode())
-            if tensor.path.exists():
+            if tensor.file.path.exists():
                 start = replace(
                     tensor, dtype=torch.uint8, shape=(min(tensor.nbytes, _SAMPLE_BYTES),)
                 )
                 digest.update(raw_bytes(start.read()))
         return digest.hexdigest()
 
-    def source_state(self) -> list[Any]:
-        """Changes whenever the source does, without reading its weights."""
-        stats = (path.stat() for path in self.shards)
-        return [
-            self.digest,
-            *((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats),
-        ]
-
     def calibrate(self, work: Path) -> Calibrated:
         if self.calibrator is None:
             return Calibrated()
         selection = self.selection
-        calibrated = self.calibrator.run(self.checkpoint, selection.chosen, self.recipe, work)
+        calibrated = self.calibrator.run(self.model, selection.chosen, self.recipe, work)
         for name in calibrated.kept:
             selection.keep(name, "among the most sensitive")
         if rounded := [name for name in selection.chosen if name not in calibrated.matrices]:
@@ -121,15 +107,17 @@ class _Conversion:
         return calibrated
 
     def writer(self, calibrated: Calibrated) -> Writer:
+        entries = self.model.entries
         layers = {
-            name: output_layer(matrix, self.recipe, calibrated, self.device)
-            for name, matrix in self.selection.chosen.items()
+            name: output_layer(entries[name], self.recipe, calibrated, self.device)
+            for name in self.selection.chosen
         }
-        rest = self.checkpoint.remainder(layers) | {
-            f"{name}.weight": kept_weight(self.checkpoint.matrices[name], matrix)
-            for name, matrix in calibrated.kept.items()
-        }
-        return Writer(layers, rest, self.recipe.format)
+        rest = self.model.remainder(layers) | self.model.cache_scales()
+        for name, compensated in calibrated.kept.items():
+            rest[f"{name}.weight"] = entries[name].matrix.unquantized(compensated.read)
+        writer = Writer(layers, rest, self.recipe.format)
+        require_alike(self.model, writer.schemes)
+        return writer
 
     def report(self, writer: Writer, errors: Mapping[str, float]) -> Report:
         layers = [
@@ -151,7 +139,7 @@ class _Conversion:
             layers=layers,
             unquantized=[Unquantized(name=n, reason=r) for n, r in self.selection.kept.items()],
             notes=self.selection.notes
-            + caveats(self.checkpoint, self.selection, writer.schemes, self.recipe.format),
+            + caveats(self.model, self.model.contents(writer.schemes), self.recipe.format),
         )
 
 
@@ -189,12 +177,30 @@ def _inspect(destination: Destination, job: _Conversion) -> Report | None:
         is_ours = (report.get("recipe"), report.get("source_digest")) == (job.record, job.digest)
         written = (folder / CONFIG).stat().st_mtime_ns
         # The digest only samples the weights, so no file may have changed since, either.
-        if is_ours and all(p.exists() and p.stat().st_ctime_ns <= written for p in job.shards):
+        paths = [shard.path for shard in job.checkpoint.files.shards]
+        if is_ours and all(p.exists() and p.stat().st_ctime_ns <= written for p in paths):
+            finished = Report.model_validate(report)
+            _require_whole(folder, finished, job)
             destination.tidy()
-            return Report.model_validate(report)
+            return finished
     elif destination.work.exists() or all(p.name in _LEFT_BY_THE_SYSTEM for p in folder.iterdir()):
         return None
     raise ValueError(
-        f"the destination {folder} is not empty, and does not hold this conversion: "
-        "name a new folder, or delete this one yourself"
+        f"the destination {folder} is not empty, and does not hold this conversion of the "
+        "source as it is now: name a new folder, or delete this one yourself"
     )
+
+
+def _require_whole(folder: Path, report: Report, job: _Conversion) -> None:
+    source = job.checkpoint.files
+    try:
+        size = sum(tensor.nbytes for tensor in open_files(folder).tensors.values())
+        if size != report.bytes_after:
+            raise ValueError(f"its tensors take {size} bytes, not {report.bytes_after}")
+        for path in source.companions():
+            (folder / path.relative_to(source.folder)).stat()
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"{folder} held this conversion, but is damaged now: delete it and convert again "
+            f"({error})"
+        ) from error

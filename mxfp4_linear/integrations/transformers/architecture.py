@@ -1,6 +1,8 @@
 """The model that a checkpoint's config describes. A checkpoint's own code is never run."""
 
+import json
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +12,9 @@ import torch
 import transformers
 
 from weight_tools.checkpoint.files import CONFIG, MAX_CONFIG_BYTES, read_json
-from weight_tools.checkpoint.reader import MAX_EXPERTS, Checkpoint
+from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.checkpoint.writer import without_quantization
+from weight_tools.model.entries import MAX_EXPERTS
 
 _COUNT = re.compile(r"(?:^|_)(layers|n_layer|depth|experts|num_labels)$")
 _DECODER_LAYERS = ("num_hidden_layers", "n_layer", "num_layers")
@@ -21,25 +24,44 @@ _MAX_LAYERS, _MAX_LABELS = 4096, 2**18
 class UnknownArchitecture(ValueError):
     """transformers has no code for the model."""
 
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"{reason}, and a checkpoint's own code is not run: upgrade transformers, "
+            "or serve it with vLLM"
+        )
+        self.reason = reason
+
+
+class InvalidConfig(ValueError):
+    """transformers cannot build a model from the config."""
+
 
 def read_config(checkpoint: Checkpoint) -> Any:
     """transformers' config object, without the quantization."""
     settings = without_quantization(checkpoint.files.config)
-    _require_plausible_counts(settings, len(checkpoint.tensors))
+    _require_plausible_counts(settings, len(checkpoint.tensors) or _MAX_LAYERS)
     model_type = str(settings.get("model_type"))
     if model_type not in transformers.CONFIG_MAPPING:
         raise UnknownArchitecture(
-            f"transformers {transformers.__version__} does not know the model type {model_type!r}, "
-            "and a checkpoint's own code is not run: upgrade transformers, or serve it with vLLM"
+            f"transformers {transformers.__version__} does not know the model type {model_type!r}"
         )
-    with blaming(f"{CONFIG} does not describe a valid model"):
-        return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
+    settings.pop("configuration_files", None)
+    # Only from a file does transformers read back all that it writes, such as infinity.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_text(json.dumps(settings))
+        with blaming(
+            f"{checkpoint.files.folder / CONFIG} does not describe a valid model", InvalidConfig
+        ):
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = str(checkpoint.files.folder)
+    return config
 
 
-def empty_model(config: Any, dtype: torch.dtype) -> Any:
+def empty_model(config: Any, dtype: torch.dtype, model_class: Any = None) -> Any:
     """On the meta device."""
-    with blaming(f"{CONFIG} does not describe a valid model"), torch.device("meta"):
-        return _model_class(config)._from_config(config, dtype=dtype)
+    file = Path(config.name_or_path, CONFIG)
+    with blaming(f"{file} does not describe a valid model", InvalidConfig), torch.device("meta"):
+        return (model_class or _model_class(config))._from_config(config, dtype=dtype)
 
 
 def read_generation_config(path: Path) -> Any:
@@ -49,7 +71,7 @@ def read_generation_config(path: Path) -> Any:
 
 
 @contextmanager
-def blaming(culprit: str) -> Iterator[None]:
+def blaming(culprit: str, kind: type[ValueError] = ValueError) -> Iterator[None]:
     """In transformers, a file's bad value surfaces as whatever its first use raises."""
     try:
         yield
@@ -57,7 +79,7 @@ def blaming(culprit: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise ValueError(f"{culprit} ({cause})") from error
+        raise kind(f"{culprit} ({cause})") from error
 
 
 def _model_class(config: Any) -> Any:

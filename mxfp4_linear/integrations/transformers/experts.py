@@ -1,24 +1,52 @@
 """Stacked experts, taken apart into one linear layer for each expert and projection."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from mxfp4_linear.integrations.transformers.modules import dense_linear
+from mxfp4_linear.integrations.transformers import modules
+from weight_tools.model.entries import EXPERT_PARTS
 
-# Mixtral's names for the projections.
-NUMBERED_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_STACKS = {f"{part}_proj{end}" for part in ("gate_up", "up", "down") for end in ("", "_bias")}
+_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+_TENSORS = {weight + end for weight in _WEIGHTS for end in ("", "_bias")}
+# Classes that do not declare their layout, as most do, and whether they hold [E, K, N].
+_UNDECLARED = {"Llama4TextExperts": True, "LongcatFlashExperts": False}
 
 
-def is_stacked(module: nn.Module) -> bool:
-    """Whether `module` holds experts in three-dimensional tensors that `Experts` can stand for."""
-    if not (hasattr(module, "is_transposed") or _is_llama4(module)):
-        return False
-    held = dict(module.named_parameters())
-    return held.keys() <= _STACKS and "down_proj" in held and held["down_proj"].dim() == 3
+@dataclass(frozen=True)
+class Stack:
+    """How a module holds its experts in three-dimensional tensors."""
+
+    tensors: dict[str, nn.Parameter]
+    transposed: bool
+    interleaved: bool
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Stack | None":
+        """None unless `Experts` can stand for the module."""
+        transposed = getattr(module, "is_transposed", _UNDECLARED.get(type(module).__name__))
+        if transposed is None or hasattr(module, "zero_expert_num"):
+            return None
+        held = dict(module.named_parameters())
+        if not (held.keys() <= _TENSORS and "down_proj" in held and held["down_proj"].dim() == 3):
+            return None
+        return cls(held, transposed, not getattr(module, "is_concatenated", True))
+
+    def __len__(self) -> int:
+        return len(self.tensors["down_proj"])
+
+    def linears(self, number: int) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+        """One expert's projections: the name, and views of the [N, K] weight and the bias."""
+        for name in filter(self.tensors.__contains__, _WEIGHTS):
+            weight, bias = self.tensors[name].data[number], self.tensors.get(f"{name}_bias")
+            weight, parts = weight.T if self.transposed else weight, EXPERT_PARTS[name]
+            height = len(weight) // len(parts)
+            for place, part in enumerate(parts):
+                rows = slice(place * height, (place + 1) * height)
+                rows = slice(place, None, len(parts)) if self.interleaved else rows
+                yield part, weight[rows], None if bias is None else bias.data[number, rows]
 
 
 class Experts(nn.Module):
@@ -26,15 +54,14 @@ class Experts(nn.Module):
 
     def __init__(self, stacked: nn.Module) -> None:
         super().__init__()
-        stacks = dict(stacked.named_parameters())
-        self.num_experts = len(stacks["down_proj"])
-        self._interleaved = not getattr(stacked, "is_concatenated", True)
-        transposed = getattr(stacked, "is_transposed", _is_llama4(stacked))
-        for index in range(self.num_experts):
-            self.add_module(str(index), self._expert(stacks, index, transposed))
+        stack = Stack.of(stacked)
+        assert stack is not None
+        self.num_experts, self._interleaved = len(stack), stack.interleaved
+        for number in range(len(stack)):
+            layers = {part: modules.dense_linear(w, b) for part, w, b in stack.linears(number)}
+            self.add_module(str(number), nn.ModuleDict(layers))
         # Each model has its own gating function; this copy keeps it and lets the weights go.
-        shell = copy.copy(stacked)
-        shell._parameters = {}
+        shell = modules.remember(self, stacked)
         self._apply_gate: Callable[[Tensor], Tensor] | None = getattr(shell, "_apply_gate", None)
         self.act_fn: Callable[[Tensor], Tensor] = getattr(shell, "act_fn", nn.Identity())
 
@@ -48,7 +75,7 @@ class Experts(nn.Module):
             shares = hidden_states.unflatten(0, (self.num_experts, -1))
             return torch.cat([self._run(index, x) for index, x in enumerate(shares)])
         output = torch.zeros_like(hidden_states)
-        for index in top_k_index.unique().tolist():
+        for index in top_k_index[top_k_index < self.num_experts].unique().tolist():
             tokens, slots = torch.where(top_k_index == index)
             y = self._run(index, hidden_states[tokens]) * top_k_weights[tokens, slots, None]
             output.index_add_(0, tokens, y.to(output.dtype))
@@ -65,22 +92,3 @@ class Experts(nn.Module):
             both = torch.stack((expert["gate_proj"](x), up), dim=-1 if self._interleaved else -2)
             inner = self._apply_gate(both.flatten(-2))
         return expert["down_proj"](inner)
-
-    def _expert(self, stacks: dict[str, nn.Parameter], index: int, transposed: bool) -> nn.Module:
-        expert = nn.ModuleDict()
-        for part in filter(stacks.__contains__, ("gate_up_proj", "up_proj", "down_proj")):
-            weight = stacks[part].data[index].T if transposed else stacks[part].data[index]
-            bias = stacks[f"{part}_bias"].data[index] if f"{part}_bias" in stacks else None
-            pieces = {part: slice(None)}
-            if part == "gate_up_proj":
-                half = len(weight) // 2
-                halves = slice(half), slice(half, None)
-                rows = (slice(0, None, 2), slice(1, None, 2)) if self._interleaved else halves
-                pieces = dict(zip(("gate_proj", "up_proj"), rows, strict=True))
-            for name, own in pieces.items():
-                expert[name] = dense_linear(weight[own], None if bias is None else bias[own])
-        return expert
-
-
-def _is_llama4(module: nn.Module) -> bool:
-    return type(module).__name__ == "Llama4TextExperts"

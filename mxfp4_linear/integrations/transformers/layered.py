@@ -7,36 +7,50 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mxfp4_linear.integrations.transformers import modules
+from mxfp4_linear.integrations.transformers import modules, skeleton
 from mxfp4_linear.integrations.transformers.attention import window_by_window
-from mxfp4_linear.integrations.transformers.skeleton import Skeleton
+from mxfp4_linear.integrations.transformers.mapping import TransformersMap
 from weight_tools.calibration import DecoderLayer
-from weight_tools.checkpoint import names
-from weight_tools.checkpoint.reader import Checkpoint
+from weight_tools.model.entries import Entry, Role
+from weight_tools.model.map import ModelMap
+
+
+def obstacle(layout: ModelMap) -> str | None:
+    """Why the model cannot be run a layer at a time."""
+    if not isinstance(layout, TransformersMap):
+        return layout.why_guessed
+    model = layout.roles.model
+    is_text = model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
+    if not is_text or len(layout.roles.blocks) != 1:
+        return f"{type(model).__name__} does not have one stack of blocks that text goes through"
+    return None
 
 
 class LayeredModel:
     """The `weight_tools.calibration.Model` of a transformers checkpoint."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, chosen: Collection[str], device: torch.device
-    ) -> None:
-        self._checkpoint, self._chosen, self._device = checkpoint, chosen, device
-        self._skeleton = skeleton = Skeleton(checkpoint, _fast_dtype(device))
-        paths = skeleton.paths
-        is_head = {name: names.reason_to_keep(name) == names.HEAD for name in paths}
-        self._model, empty = skeleton.build([name for name in paths if not is_head[name]])
+    def __init__(self, layout: ModelMap, chosen: Collection[str], device: torch.device) -> None:
+        if reason := obstacle(layout):
+            raise ValueError(f"the model cannot be fitted or calibrated: {reason}")
+        assert isinstance(layout, TransformersMap)
+        self._chosen, self._device, self._dtype = chosen, device, _fast_dtype(device)
+        self._model, empty = skeleton.build(layout, layout.entries, self._dtype)
         # The base model ends before the head, whose logits would dwarf everything else.
         prefix = str(self._model.base_model_prefix)
         self._base = prefix if hasattr(self._model, prefix) else ""
-        self._layers = _decoder_layers(self._model, [paths[n] for n in chosen if n in paths])
-        self._contents = [[n for n in empty if paths[n].startswith(f"{p}.")] for p in self._layers]
-        inside = {name for contents in self._contents for name in contents}
-        for name in empty:
-            # Text never reaches a tower.
-            self._set(
-                name, loaded=not (name in inside or is_head[name] or names.TOWER.search(name))
+        [stack] = layout.roles.blocks
+        self._layers = [f"{stack}.{name}" for name in self._model.get_submodule(stack)._modules]
+        by_layer: dict[str, dict[str, Entry]] = {path: {} for path in self._layers}
+        for entry in empty:
+            numbers = (
+                slot.path.removeprefix(f"{stack}.").partition(".")[0] for slot in entry.slots
             )
+            homes = [by_layer[path] for n in numbers if (path := f"{stack}.{n}") in by_layer]
+            for home in homes:
+                home[entry.name] = entry
+            # Text never reaches a tower.
+            self._set(entry, loaded=not (homes or entry.role in (Role.HEAD, Role.TOWER)))
+        self._contents = [list(entries.values()) for entries in by_layer.values()]
         self._model.requires_grad_(False)._apply(self._move)
 
     def __len__(self) -> int:
@@ -59,9 +73,11 @@ class LayeredModel:
         self, index: int, layer: nn.Module, visit: Callable[[DecoderLayer], None],
         /, *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        loaded = {name: self._set(name, loaded=True) for name in self._contents[index]}
+        loaded = [(entry, self._set(entry, loaded=True)) for entry in self._contents[index]]
         linears = {
-            n: m for n, m in loaded.items() if n in self._chosen and not names.EXPERT.match(n)
+            entry.name: own[0]
+            for entry, own in loaded
+            if entry.name in self._chosen and len(own) == 1 and not entry.expert
         }
         hidden, latest = args[0] if args else kwargs["hidden_states"], None
         config: Any = self._model.config
@@ -74,19 +90,19 @@ class LayeredModel:
             return latest[0] if isinstance(latest, tuple | list) else latest
 
         visit(DecoderLayer(index, linears, hidden, run))
-        for name in loaded:
-            self._set(name, loaded=False)
+        for entry, _ in loaded:
+            self._set(entry, loaded=False)
         return latest
 
-    def _set(self, name: str, loaded: bool) -> nn.Linear:
-        matrix, path = self._checkpoint.matrices[name], self._skeleton.paths[name]
+    def _set(self, entry: Entry, loaded: bool) -> list[nn.Linear]:
+        matrix, linears = entry.matrix, []
         weight = matrix.read() if loaded else torch.zeros(())
-        weight = weight.to(self._device, self._skeleton.dtype).expand(matrix.n, matrix.k)
-        linear = modules.dense_linear(
-            weight, getattr(self._model.get_submodule(path), "bias", None)
-        )
-        modules.replace_module(self._model, path, linear)
-        return linear
+        weight = weight.to(self._device).to(self._dtype).expand(matrix.n, matrix.k)
+        for path, rows in entry.slots:
+            bias = self._model.get_submodule(path).bias
+            linears.append(modules.dense_linear(weight[rows.start : rows.stop], bias))
+            modules.replace_module(self._model, path, linears[-1])
+        return linears
 
     def _move(self, tensor: Tensor) -> Tensor:
         """Like .to(device), which would give hollow weights their full size."""
@@ -99,16 +115,3 @@ def _fast_dtype(device: torch.device) -> torch.dtype:
     """bf16's rounding is far below MXFP4's, but a CPU without its instructions emulates it."""
     is_fast = device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if is_fast else torch.float32
-
-
-def _decoder_layers(model: nn.Module, linears: list[str]) -> list[str]:
-    """The members of the outermost list of modules that holds most of the `linears`."""
-    lists = [path for path, module in model.named_modules() if isinstance(module, nn.ModuleList)]
-    held = {path: sum(linear.startswith(f"{path}.") for linear in linears) for path in lists}
-    if getattr(model.config, "is_encoder_decoder", False) or not any(held.values()):
-        raise ValueError(
-            f"calibration needs one stack of decoder layers, which {type(model).__name__} "
-            "does not have: convert without --calibration"
-        )
-    stack = max(held, key=held.__getitem__)
-    return [f"{stack}.{name}" for name, _ in model.get_submodule(stack).named_children()]

@@ -1,35 +1,37 @@
 """Recognises linear layers among a model's modules, and exchanges them."""
 
-import dis
-import functools
-import inspect
-import itertools
+import copy
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mxfp4_linear.linear import MXFP4Linear
-from weight_tools.checkpoint.names import fused_name
+from weight_tools.model.servers import fused_name
+
+_REPLACED = "_mxfp4_replaced"
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, which holds [K, N]."""
+    return type(module).__name__ == "Conv1D" and isinstance(module.weight, Tensor)
 
 
 def linear_weight(module: nn.Module) -> Tensor | None:
     """The [N, K] weight of a module that does nothing but `x @ weight.T + bias`."""
+    if is_conv1d(module):
+        return module.get_parameter("weight").T
     kind = type(module)
-    if kind.__name__ == "Conv1D" and isinstance(module.weight, Tensor):
-        return module.weight.T
     is_plain = kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"
-    return module.weight if isinstance(module, nn.Linear) and is_plain else None
-
-
-def weight_is_read(model: nn.Module, path: str) -> bool:
-    """Whether the layer's owner uses `layer.weight` itself, which a packed layer does not have."""
-    parent, _, leaf = path.rpartition(".")
-    owner: type = type(model.get_submodule(parent))
-    return leaf in _read_children(owner)
+    # nn.MultiheadAttention's output layer is never called, and its class says so.
+    is_called = kind is not nn.modules.linear.NonDynamicallyQuantizableLinear
+    return module.weight if isinstance(module, nn.Linear) and is_plain and is_called else None
 
 
 def dense_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     """An nn.Linear around existing tensors."""
-    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear = nn.Linear(1, 1, bias=False, device="meta")
+    linear.out_features, linear.in_features = weight.shape
     linear.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:
         linear.bias = nn.Parameter(bias, requires_grad=False)
@@ -44,7 +46,38 @@ def hollow_tensor(like: Tensor) -> Tensor:
 def replace_module(model: nn.Module, path: str, module: nn.Module) -> None:
     parent, _, leaf = path.rpartition(".")
     owner = model.get_submodule(parent)
+    if is_conv1d(earlier := owner.get_submodule(leaf)):
+        remember(module, earlier)
     setattr(owner, leaf, module.train(owner.training))
+
+
+def remember(module: nn.Module, replaced: nn.Module) -> nn.Module:
+    """Keep the form of what `module` stands for, without its values, for `outline`."""
+    vars(module)[_REPLACED] = outline(replaced)
+    return vars(module)[_REPLACED]
+
+
+def outline(module: nn.Module, seen: dict[int, Any] | None = None) -> Any:
+    """`module` as transformers built it, on the meta device. What is tied stays tied."""
+    seen = {} if seen is None else seen
+    if id(module) in seen:
+        return seen[id(module)]
+    if _REPLACED in vars(module):
+        result = vars(module)[_REPLACED]
+    elif isinstance(module, MXFP4Linear):
+        weight = torch.empty(module.weight.shape, dtype=module.weight.dtype, device="meta")
+        result = dense_linear(weight, _on_meta(module.bias, seen))
+    else:
+        result = copy.copy(module)
+        vars(result).update(
+            _parameters={key: _on_meta(t, seen) for key, t in module._parameters.items()},
+            _buffers={key: _on_meta(t, seen) for key, t in module._buffers.items()},
+            _modules={
+                key: None if child is None else outline(child, seen)
+                for key, child in module._modules.items()
+            },
+        )
+    return seen.setdefault(id(module), result)
 
 
 def share_transforms(model: nn.Module) -> None:
@@ -57,16 +90,9 @@ def share_transforms(model: nn.Module) -> None:
                 layer.transform = shared
 
 
-@functools.cache
-def _read_children(owner: type) -> frozenset[str]:
-    """Each `child` for which a method that runs at inference holds `.child.weight`."""
-    children = set()
-    for name, method in inspect.getmembers(owner, inspect.isfunction):
-        if "init" not in name and "reset" not in name:
-            steps = itertools.pairwise(dis.get_instructions(inspect.unwrap(method)))
-            children |= {
-                first.argval
-                for first, second in steps
-                if (first.opname, second.argval) == ("LOAD_ATTR", "weight")
-            }
-    return frozenset(children)
+def _on_meta(tensor: Tensor | None, seen: dict[int, Any]) -> Any:
+    if tensor is None:
+        return None
+    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    is_parameter = isinstance(tensor, nn.Parameter)
+    return seen.setdefault(id(tensor), nn.Parameter(meta, False) if is_parameter else meta)

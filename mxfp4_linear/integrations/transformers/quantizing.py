@@ -1,16 +1,27 @@
 """Quantizes a model that is already in memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from mxfp4_linear.integrations.transformers import experts, modules
+from mxfp4_linear.integrations.transformers.mapping import map_model
 from mxfp4_linear.integrations.transformers.saving import make_saveable
 from mxfp4_linear.linear import MXFP4Linear
 from mxfp4_linear.notices import logger
-from weight_tools.checkpoint import names
 from weight_tools.codec import require_finite
+from weight_tools.model.entries import Role
+from weight_tools.model.policy import Policy, require_coverage, require_size, select
+from weight_tools.patterns import IgnoreList
 from weight_tools.progress import Progress, silent
+
+
+@dataclass(frozen=True)
+class _Swap:
+    path: str
+    stack: str | None = None  # the module of experts that must be taken apart to reach it
 
 
 def quantize_model(
@@ -24,29 +35,31 @@ def quantize_model(
 ) -> nn.Module:
     """Swap the model's linear layers and experts for `MXFP4Linear`, in place. Returns `model`.
 
-    `ignore` takes names, globs and `re:` patterns, and is ["lm_head"] by default. A weight that
-    is tied to an embedding is always left, as are a transformers model's routers and towers.
+    `ignore` takes names, globs and `re:` patterns, and is ["lm_head"] by default. Of a
+    transformers model, only the stack of blocks and an untied output head can be chosen.
     """
     if modules.linear_weight(model) is not None:
         raise ValueError("a single layer cannot be swapped in place: use MXFP4Linear.from_linear")
-    patterns = names.IgnoreList(["lm_head"] if ignore is None else ignore)
-    apart, paths = _survey(model, patterns)
+    patterns = IgnoreList(["lm_head"] if ignore is None else ignore)
+    swaps = list(_choose(model, "", patterns))
     for complaint in patterns.complaints():
         logger.warning(complaint)
+    identities = dict(_inspect(model, swaps))
     # Stacks and layers go one at a time, so that each one's memory is free before the next.
-    swapped: dict[int, MXFP4Linear] = {}
-    for done, (path, identity) in enumerate(paths.items(), 1):
-        expert = names.EXPERT.match(path)
-        if expert and (stack := expert["experts"]) in apart:
-            apart.remove(stack)
-            modules.replace_module(model, stack, experts.Experts(model.get_submodule(stack)))
+    swapped: dict[tuple[int, int], MXFP4Linear] = {}
+    for done, (swap, identity) in enumerate(identities.items(), 1):
+        if swap.stack and experts.Stack.of(stacked := model.get_submodule(swap.stack)):
+            modules.replace_module(model, swap.stack, experts.Experts(stacked))
+            del stacked
         if identity not in swapped:
-            own = None if expert else transform
-            swapped[identity] = _quantize(model.get_submodule(path), activations, rule, own)
-        modules.replace_module(model, path, swapped[identity])
-        progress("Quantizing", done, len(paths))
+            own = None if swap.stack else transform
+            swapped[identity] = _quantize(model.get_submodule(swap.path), activations, rule, own)
+        modules.replace_module(model, swap.path, swapped[identity])
+        progress("Quantizing", done, len(identities))
     modules.share_transforms(model)
-    make_saveable(model)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            make_saveable(module)
     return model
 
 
@@ -59,35 +72,51 @@ def _quantize(
     return MXFP4Linear.from_linear(linear, activations, rule, transform)
 
 
-def _survey(model: nn.Module, patterns: names.IgnoreList) -> tuple[set[str], dict[str, int]]:
-    """The stacks of experts, and the layers to swap, numbered alike where they are one module.
+def _choose(module: nn.Module, prefix: str, patterns: IgnoreList) -> Iterator[_Swap]:
+    """Outside transformers' models, every linear layer."""
+    if isinstance(module, PreTrainedModel):
+        yield from _choose_by_map(module, prefix, patterns)
+        return
+    for name, child in module._modules.items():
+        if child is not None and modules.linear_weight(child) is None:
+            yield from _choose(child, f"{prefix}{name}.", patterns)
+        elif child is not None and not patterns.match(prefix + name):
+            yield _Swap(prefix + name)
+
+
+def _choose_by_map(model: nn.Module, prefix: str, patterns: IgnoreList) -> Iterator[_Swap]:
+    layout = map_model(model)
+    roles = (Role.BLOCK,) if patterns.match("lm_head") else (Role.BLOCK, Role.HEAD)
+    selection = select(layout, Policy(patterns, roles=roles, prefix=prefix))
+    require_coverage(layout, selection)
+    for name, reason in selection.kept.items():
+        logger.info("%s stays unquantized: %s", name, reason)
+    for entry in map(layout.entries.__getitem__, selection.chosen):
+        for path in (prefix + slot.path for slot in entry.slots):
+            yield _Swap(path, path.rsplit(".", 2)[0] if entry.expert else None)
+
+
+def _inspect(model: nn.Module, swaps: list[_Swap]) -> Iterator[tuple[_Swap, tuple[int, int]]]:
+    """The swaps to make, marked alike where the modules are tied.
 
     It changes nothing, so a weight that is refused leaves the model as it was.
     """
     found = dict(model.named_modules(remove_duplicate=False))
-    stacks = {path for path, module in found.items() if experts.is_stacked(module)}
-    for stack in stacks:
-        found |= dict(experts.Experts(found[stack]).named_modules(prefix=stack))
     tied = {id(module.weight) for module in found.values() if isinstance(module, nn.Embedding)}
-    is_transformers = hasattr(model, "save_pretrained")
-    paths = {}
-    for path, module in found.items():
+    for swap in swaps:
+        if swap.stack and swap.path not in found:
+            found |= dict(experts.Experts(found[swap.stack]).named_modules(prefix=swap.stack))
+        module = found[swap.path]
         weight = modules.linear_weight(module)
         if weight is None:
+            continue  # it is in MXFP4 already
+        if id(module.weight) in tied:
+            logger.info("%s stays unquantized: tied to an embedding", swap.path)
             continue
-        role = names.reason_to_keep(path) if is_transformers else None
-        if patterns.match(path) or (role == names.HEAD and patterns.match("lm_head")):
-            continue
-        if role not in (None, names.HEAD) or id(weight) in tied:
-            logger.info("%s stays unquantized: %s", path, role or "tied to an embedding")
-        elif not names.EXPERT.match(path) and modules.weight_is_read(model, path):
-            logger.warning("%s stays unquantized: the model reads its weight directly", path)
-        elif weight.is_meta:
-            raise ValueError(f"{path} has no values (it is on the meta device): use load_model")
-        else:
-            require_finite(weight, path)
-            paths[path] = id(module)
-    for path, parameter in model.named_parameters():
-        if parameter.dim() == 3 and "experts" in path and path.rpartition(".")[0] not in stacks:
-            logger.warning("%s stays unquantized: experts of an unknown arrangement", path)
-    return stacks, paths
+        if weight.is_meta:
+            raise ValueError(
+                f"{swap.path} has no values (it is on the meta device): use load_model"
+            )
+        require_size(swap.path, *weight.shape)
+        require_finite(weight, swap.path)
+        yield swap, (id(module.weight), id(module.bias))

@@ -1,7 +1,8 @@
 """Saves a model with `MXFP4Linear` layers as a checkpoint that `mxfp4 convert` could have made."""
 
 import functools
-from collections.abc import Iterable
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +10,27 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from mxfp4_linear.integrations.transformers import experts
+from mxfp4_linear.integrations.transformers import modules
+from mxfp4_linear.integrations.transformers.experts import Experts
+from mxfp4_linear.integrations.transformers.inheritance import Inheritance
+from mxfp4_linear.integrations.transformers.mapping import TransformersMap, map_model, untied_state
 from mxfp4_linear.linear import MXFP4Linear
 from mxfp4_linear.notices import logger
-from weight_tools.checkpoint import names
+from weight_tools.checkpoint.companions import copy_companions
 from weight_tools.checkpoint.destination import Destination
 from weight_tools.checkpoint.files import CONFIG, Location
 from weight_tools.checkpoint.shards import plan_shards
-from weight_tools.checkpoint.tensors import LazyTensor
+from weight_tools.checkpoint.tensors import LazyTensor, StoredTensor
 from weight_tools.checkpoint.writer import OutputLayer, Writer
-from weight_tools.codec import BLOCK
+from weight_tools.codec import BLOCK, MXFP4Tensor
+from weight_tools.model.entries import Entry
+from weight_tools.model.policy import parts_differ, require_alike
 from weight_tools.progress import silent
-from weight_tools.transforms import apply_blocks
 
 
 def make_saveable(model: nn.Module) -> None:
     """transformers' own `save_pretrained` would write packed weights under a dense config."""
-    if hasattr(model, "save_pretrained"):
-        vars(model)["save_pretrained"] = functools.partial(save_model, model)
+    vars(model)["save_pretrained"] = functools.partial(save_model, model)
 
 
 def save_model(model: Any, save_directory: Location, format: str = "compressed-tensors") -> None:
@@ -34,96 +38,100 @@ def save_model(model: Any, save_directory: Location, format: str = "compressed-t
     destination = Destination(Path(save_directory).expanduser())
     if (destination.folder / CONFIG).exists() or any(destination.folder.glob("*.safetensors")):
         raise ValueError(f"{destination.folder} already holds a checkpoint: name a new folder")
-    layers, rest, kept = _contents(model)
+    layout = map_model(model)
+    layers, rest = _contents(model, layout)
     if not layers:
         raise ValueError("the model has no MXFP4Linear layers to save: call quantize_model first")
-    writer = Writer(layers, rest, format)
-    config = model.config.to_diff_dict()
-    config |= {
-        "architectures": [type(model).__name__],
-        "dtype": str(model.dtype).removeprefix("torch."),
-    }
+    inherited = Inheritance.of(model)
+    writer = Writer(inherited.layers | layers, inherited.rest | rest, format)
+    require_alike(layout, writer.schemes)
+    config = inherited.settle(json.loads(model.config.to_json_string()))
+    config["architectures"] = [type(model).__name__]
+    config["dtype"] = str(model.dtype).removeprefix("torch.")
     with destination.claim(None):
         shards = plan_shards(writer.jobs)
         destination.write_shards(shards, silent)
+        copy_companions(inherited.files, inherited.folder, destination.folder)
         if model.can_generate():
             model.generation_config.to_json_file(destination.folder / "generation_config.json")
-        destination.publish(shards, writer.config(config, kept, {}))
+        contents = inherited.contents(layout, writer.schemes)
+        destination.publish(shards, writer.config(config, contents, {}))
 
 
-def _contents(model: Any) -> tuple[dict[str, OutputLayer], dict[str, LazyTensor], list[str]]:
-    """The MXFP4 layers, other tensors and unquantized layers, all by their checkpoint names."""
-    found = dict(model.named_modules())
-    apart = {
-        path: _expert_names(model, path)
-        for path, m in found.items()
-        if isinstance(m, experts.Experts)
-    }
-    layers, rest, ours = {}, {}, set()
-    for path, module in found.items():
-        expert = names.EXPERT.match(path)
-        if expert and expert["experts"] in apart:
-            stack, parts = apart[expert["experts"]]
-            name = f"{stack}.{expert['index']}.{parts.get(expert['part'], expert['part'])}"
-        elif isinstance(module, MXFP4Linear):
-            name = _stored_name(model, f"{path}.weight").removesuffix(".weight")
-        else:
-            continue
-        ours.add(path)
-        if module.bias is not None:
-            rest[f"{name}.bias"] = LazyTensor.of(module.bias)
-        if not isinstance(module, MXFP4Linear):
-            rest[f"{name}.weight"] = LazyTensor.of(module.weight)
-        elif module.in_features % BLOCK:
-            logger.warning("%s is saved dequantized: its K is no multiple of %d", name, BLOCK)
-            rest[f"{name}.weight"] = _dequantized(module, model.dtype)
-        else:
-            layers[name] = _output_layer(module)
-    others = revert_weight_conversion(model, dict(_own_tensors(found, ours)))
-    rest |= {name: LazyTensor.of(tensor) for name, tensor in others.items()}
-    matrices = [key for key, t in rest.items() if key.endswith(".weight") and len(t.shape) == 2]
-    return layers, rest, [key.removesuffix(".weight") for key in matrices]
+def _contents(
+    model: Any, layout: TransformersMap
+) -> tuple[dict[str, OutputLayer], dict[str, LazyTensor | StoredTensor]]:
+    """The MXFP4 layers and the other tensors, by their names in a checkpoint."""
+    found = dict(model.named_modules(remove_duplicate=False))
+    layers: dict[str, OutputLayer] = {}
+    rest: dict[str, LazyTensor | StoredTensor] = {}
+    written: set[str] = set()
+    for layer, parts in layout.layers.items():
+        held = {entry.name: _holders(entry, found) for entry in parts}
+        is_packed = [isinstance(m, MXFP4Linear) for own in held.values() for m in own]
+        is_storable = all(is_packed) and not any(entry.matrix.k % BLOCK for entry in parts)
+        if any(is_packed) and not is_storable:
+            reason = f"K is no multiple of {BLOCK}" if all(is_packed) else "a part is unquantized"
+            logger.warning("%s is saved dequantized: %s", layer, reason)
+        for entry in parts:
+            own = held[entry.name]
+            if not own or not (any(is_packed) or entry.expert or entry.matrix.transposed):
+                continue
+            written.update(f"{slot.path}.weight" for slot in entry.slots)
+            if is_storable:
+                layers[entry.name] = _output_layer(entry.name, own)
+            else:
+                rest[f"{entry.name}.weight"] = entry.matrix.unquantized(
+                    functools.partial(_dense, own)
+                )
+            if entry.expert and own[0].bias is not None:
+                rest[f"{entry.name}.bias"] = LazyTensor.of(own[0].bias)
+    others = {key: t for key, t in _state(model, found).items() if key not in written}
+    converted = revert_weight_conversion(layout.roles.model, others)
+    return layers, rest | {name: LazyTensor.of(tensor) for name, tensor in converted.items()}
 
 
-def _own_tensors(found: dict[str, nn.Module], skip: set[str]) -> Iterable[tuple[str, Tensor]]:
-    """The state of all other modules; a tied weight only where it first appears."""
-    seen: set[int] = set()
-    for path, module in found.items():
-        state: dict[str, Tensor] = {}
-        if path not in skip:
-            module._save_to_state_dict(state, f"{path}." if path else "", keep_vars=True)
-        yield from (
-            (key, tensor.detach()) for key, tensor in state.items() if id(tensor) not in seen
-        )
-        seen.update(map(id, state.values()))
+def _holders(entry: Entry, found: dict[str, Any]) -> list[Any]:
+    """The modules that hold the entry's rows, in order. None for experts that are still stacked."""
+    return list({rows: found[path] for path, rows in entry.slots if path in found}.values())
 
 
-def _stored_name(model: Any, key: str) -> str:
-    """`key` as the architecture's original checkpoints have it, which is what vLLM expects."""
-    return next(iter(revert_weight_conversion(model, {key: torch.empty(2, 2, 2, device="meta")})))
+def _state(model: nn.Module, found: dict[str, nn.Module]) -> dict[str, Tensor]:
+    """What the unquantized model would hold, less packed weights and experts that are apart."""
+    state = {}
+    for key in untied_state(modules.outline(model)):
+        path, _, leaf = key.rpartition(".")
+        module = found[path]
+        if not (
+            isinstance(module, Experts) or (isinstance(module, MXFP4Linear) and leaf != "bias")
+        ):
+            state[key] = getattr(module, leaf).detach()
+    return state
 
 
-def _expert_names(model: Any, path: str) -> tuple[str, dict[str, str]]:
-    """What checkpoints call the experts at `path`, and those of their parts that differ."""
-    stored = _stored_name(model, f"{path}.down_proj").removesuffix(".weight")
-    expert = names.EXPERT.match(stored)
-    if expert is None:
-        return stored.rpartition(".")[0], {}
-    numbered = {part: short for short, part in experts.NUMBERED_PARTS.items()}
-    return expert["experts"], numbered if expert["part"] in experts.NUMBERED_PARTS else {}
+def _output_layer(name: str, layers: Sequence[MXFP4Linear]) -> OutputLayer:
+    first, n = layers[0], sum(layer.out_features for layer in layers)
+    if not all(_are_alike(first, layer) for layer in layers[1:]):
+        raise parts_differ(name)
+
+    def compute() -> tuple[MXFP4Tensor, None]:
+        parts = [layer.quantized_weight() for layer in layers]
+        codes, scales = torch.cat([q.codes for q in parts]), torch.cat([q.scales for q in parts])
+        return MXFP4Tensor(codes, scales, torch.Size((n, first.in_features))), None
+
+    transform = None if first.transform is None else LazyTensor.of(first.transform)
+    return OutputLayer(n, first.in_features, first.activations, transform, compute)
 
 
-def _output_layer(layer: MXFP4Linear) -> OutputLayer:
-    transform = None if layer.transform is None else LazyTensor.of(layer.transform)
-    n, k = layer.out_features, layer.in_features
-    return OutputLayer(n, k, layer.activations, transform, lambda: (layer.quantized_weight(), None))
+def _are_alike(one: MXFP4Linear, other: MXFP4Linear) -> bool:
+    if one.transform is None or other.transform is None:
+        return one.transform is other.transform and one.activations == other.activations
+    return torch.equal(one.transform, other.transform) and one.activations == other.activations
 
 
-def _dequantized(layer: MXFP4Linear, dtype: torch.dtype) -> LazyTensor:
-    def read() -> Tensor:
-        weight = layer.dequantize()
-        return (weight if layer.transform is None else apply_blocks(weight, layer.transform.mT)).to(
-            dtype
-        )
-
-    return LazyTensor(dtype, (layer.out_features, layer.in_features), read)
+def _dense(layers: Sequence[nn.Module]) -> Tensor:
+    weights = [
+        layer.read_weight() if isinstance(layer, MXFP4Linear) else modules.linear_weight(layer)
+        for layer in layers
+    ]
+    return torch.cat([weight for weight in weights if weight is not None])

@@ -1,6 +1,6 @@
 """The vLLM quantization method `mxfp4_linear`."""
 
-NAME = "mxfp4_linear"
+from mxfp4_linear.integrations.serving import NAME
 
 
 def register() -> None:

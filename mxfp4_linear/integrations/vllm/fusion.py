@@ -12,8 +12,9 @@ from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.logger import init_logger
 
 from mxfp4_linear import fused, packed
-from mxfp4_linear.integrations.vllm import NAME, producers
-from mxfp4_linear.integrations.vllm.options import read_options
+from mxfp4_linear.integrations.serving import NAME
+from mxfp4_linear.integrations.serving.options import read_options
+from mxfp4_linear.integrations.vllm import producers
 from mxfp4_linear.integrations.vllm.producers import CAST, Producer, producer_of, value
 
 logger = init_logger(f"vllm.{NAME}")

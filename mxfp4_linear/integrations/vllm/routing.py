@@ -1,135 +1,147 @@
-"""Which method runs each of a model's layers, and with what recipe."""
+"""Gives each of a model's layers the method that the decision for it calls for."""
 
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
-from mxfp4_linear import ops
-from mxfp4_linear.integrations.vllm import NAME
-from mxfp4_linear.integrations.vllm.checkpoint import Checkpoint, Stored
-from mxfp4_linear.integrations.vllm.experts import load_time_mxfp4
-from mxfp4_linear.integrations.vllm.loading import Recipe
+from mxfp4_linear import backends, ops
+from mxfp4_linear.integrations.serving import NAME
+from mxfp4_linear.integrations.serving.decisions import BY_OPTION, Decisions, Keep, Recipe
+from mxfp4_linear.integrations.serving.matching import Matcher
+from mxfp4_linear.integrations.serving.options import read_options
+from mxfp4_linear.integrations.serving.source import served_map
+from mxfp4_linear.integrations.serving.stream import Stream, Weights
+from mxfp4_linear.integrations.vllm import experts, loading, stock_experts
+from mxfp4_linear.integrations.vllm.experts import MXFP4ExpertsMethod
+from mxfp4_linear.integrations.vllm.files import open_checkpoint
 from mxfp4_linear.integrations.vllm.method import MXFP4LinearMethod
-from mxfp4_linear.integrations.vllm.options import read_options
-from mxfp4_linear.integrations.vllm.startup import Startup
-from weight_tools.checkpoint.names import FUSED, IgnoreList, reason_to_keep
-from weight_tools.checkpoint.scheme import InputTransform
-from weight_tools.codec import BLOCK
-
-_IGNORED = "ignore list"
+from mxfp4_linear.integrations.vllm.startup import Startup, logger
+from weight_tools.model.entries import Entry
 
 
 class Router:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: Any) -> None:
         vllm_config = get_current_vllm_config()
-        self.checkpoint = checkpoint
-        self.options = read_options(vllm_config.additional_config)
-        self.ignore = IgnoreList(self.options.ignore)
-        self.is_dummy = vllm_config.load_config.load_format == "dummy"
-        self.startup = Startup(vllm_config, self.ignore)
-        if self.options.table is not None:
-            ops.use_table(self.options.table)
-        idle = {"rule", "transform"} & self.options.model_dump(exclude_defaults=True).keys()
-        if idle and checkpoint.scheme.has_mxfp4 and not self._is_source():
-            raise ValueError(
-                f"the option {NAME}.{min(idle)} is for weights that are quantized at load, and "
-                "this checkpoint is in MXFP4 already: drop it, or serve the original model"
-            )
+        options = read_options(vllm_config.additional_config)
+        if options.table is not None:
+            ops.use_table(options.table)
+        model_config, device = vllm_config.model_config, torch.get_default_device()
+        if device.type == "meta":
+            device = torch.device(vllm_config.device_config.device)
+        generates = model_config is not None and model_config.runner_type == "generate"
+        with torch.device("cpu"):
+            checkpoint = open_checkpoint(config.origin, vllm_config.load_config)
+            model = served_map(checkpoint, generates)
+        if model.why_guessed:
+            logger.info("%s tells layers by their names alone: %s", NAME, model.why_guessed)
+        self._config, self._model = config, model
+        self.decisions = Decisions(model, options, backends.detect(device))
+        self.matcher, self.stream = Matcher(model), Stream(model, device)
+        self._takers: dict[str, Callable[[str, torch.Tensor], None]] = {}
+        self.startup = Startup(vllm_config, self.decisions.policy.ignore, device)
+        loading.install(vllm_config.load_config)
 
-    def method_for(self, layer: torch.nn.Module, prefix: str, fused: dict[str, list[str]]) -> Any:
-        if self.checkpoint.stock:
-            self.checkpoint.stock.packed_modules_mapping = fused
+    def method_for(self, layer: torch.nn.Module, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
-            return self._linear_method(layer, prefix, self._parts(prefix, fused))
-        is_ignored = self.ignore.match(prefix) is not None
+            return self._linear_method(layer, prefix)
         if isinstance(layer, RoutedExperts):
-            return self._experts_method(layer, prefix, is_ignored)
-        return self._stock_method(layer, prefix)
+            return self._experts_method(layer, prefix)
+        if isinstance(layer, AttentionLayerBase):
+            has_scales = self._model.ledger.cache_scales
+            stock = self._stock_method(layer, prefix)
+            return stock or (BaseKVCacheMethod(self._config) if has_scales else None)
+        return None  # embeddings and heads, which get plain values however they are stored
 
-    def _linear_method(self, layer: LinearBase, prefix: str, parts: list[str]) -> Any:
-        choices = {part: (self.checkpoint.stored(part), self._ignores(part)) for part in parts}
-        if len(set(choices.values())) > 1:
-            raise ValueError(_parts_differ(prefix, choices))
-        stored, is_ignored = choices[parts[0]]
-        is_packed = stored.scheme is not None and stored.scheme.weights == "mxfp4"
-        if is_packed and is_ignored:
-            raise ValueError(
-                f"{NAME}.ignore selects {prefix}, which the checkpoint holds only in MXFP4: "
-                "drop the pattern, or convert the original model with --ignore"
-            )
-        reason = None if is_packed else _IGNORED if is_ignored else reason_to_keep(prefix)
-        if reason is None and stored.scheme is None and not self._is_source():
-            reason = "unquantized in the checkpoint"
-        if reason is not None:
-            self.startup.kept[prefix] = reason
-            return self._stock_method(layer, prefix) if stored.scheme else UnquantizedLinearMethod()
-        unused = {name for part in parts for name in self.checkpoint.unused_tensors(part)}
-        return MXFP4LinearMethod(self._recipe(prefix, stored, frozenset(unused)), self.startup)
+    def await_tensors(self, model: torch.nn.Module) -> None:
+        """Once `model` is built. Some models give their layers prefixes that are not their paths."""
+        for path, layer in model.named_modules():
+            if layer not in self.startup.linears:
+                continue
+            method = layer.quant_method
+            method.await_tensors(layer)
+            if not method.recipe.is_packed:
+                continue
+            parts = self._parts(layer, path) or self._parts(layer, layer.prefix)
+            actual = self.decisions.linear(layer.prefix, parts)
+            if isinstance(actual, Keep) or vars(actual) != vars(method.recipe):
+                raise ValueError(
+                    f"this model calls {path} {layer.prefix}, and the checkpoint stores the two "
+                    "differently: convert it with one recipe for all layers"
+                )
+            self.stream.pass_on(parts)
 
-    def _recipe(self, prefix: str, stored: Stored, unused: frozenset[str]) -> Recipe:
-        activations: str = self.options.activations
-        transform = InputTransform("hadamard", BLOCK) if self.options.transform != "none" else None
-        if stored.scheme and stored.scheme.weights == "mxfp4":
-            transform = stored.scheme.transform
-            activations = stored.scheme.activations if activations == "auto" else activations
-        if prefix.endswith("kv_b_proj"):
-            # MLA recovers this weight by running an identity matrix through it, and decodes with
-            # that copy. Rounded activations would distort the copy, and set prefill apart from it.
-            activations = "bf16"
-        if self.is_dummy:  # random bytes make no scales, so quantize random weights instead
-            stored, unused = Stored(), frozenset()
-            transform = transform and replace(transform, kind="hadamard")
-        invariant, rule = envs.VLLM_BATCH_INVARIANT, self.options.rule
-        return Recipe(stored, unused, activations, rule, transform, invariant, self.is_dummy)
+    def deliver(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors for the model's own loader. Experts' go straight to their layers."""
+        for key, tensor in self.stream(weights):
+            if key in self._takers:
+                self._takers[key](key, tensor)
+            else:
+                yield key, tensor
+        for layer in self.startup.experts:
+            layer.quant_method.flush(layer)
 
-    def _experts_method(self, layer: RoutedExperts, prefix: str, is_ignored: bool) -> Any:
-        if self.checkpoint.experts_have_transform(prefix):
-            raise ValueError(
-                f"{prefix}: the checkpoint transforms the inputs of routed experts, which vLLM's "
-                "expert kernels cannot do: convert the original model with `mxfp4 convert`"
-            )
-        if self.checkpoint.stock:
-            layer.quant_config = self.checkpoint.stock  # its loader asks what the format is
-            method, note = self._stock_method(layer, prefix), "as the checkpoint has them"
-        elif is_ignored:
-            method, note = None, _IGNORED
-        else:
-            method, note = load_time_mxfp4(layer, prefix, self.options.activations)
+    def _parts(self, layer: Any, name: str) -> list[Entry]:
+        return self.matcher.linear(name, layer.input_size, self._config.packed_modules_mapping)
+
+    def _linear_method(self, layer: LinearBase, prefix: str) -> Any:
+        parts = self._parts(layer, prefix)
+        decision = self.decisions.linear(prefix, parts)
+        if isinstance(decision, Recipe):
+            return MXFP4LinearMethod(decision, self.startup)
+        self.startup.kept[prefix] = decision.reason
+        method = self._stock_method(layer, prefix) if decision.origin else None
+        if method is None or isinstance(method, UnquantizedLinearMethod):
+            return UnquantizedLinearMethod()
+        self.stream.pass_on(parts, with_bookkeeping=True)
+        return method
+
+    def _experts_method(self, layer: RoutedExperts, prefix: str) -> Any:
+        parts = self.matcher.experts(prefix)
+        decision = self.decisions.experts(prefix, parts)
+        if isinstance(decision, Keep):
+            return self._stock_experts(layer, prefix, parts, decision)
+        if reason := experts.obstacle(layer, parts):
+            keep = self.decisions.leave_experts(prefix, parts, reason)
+            method = self._stock_experts(layer, prefix, parts, keep, may_quantize=True)
+            if keep.origin == "fp8" or method is None:
+                raise ValueError(
+                    f"{NAME} cannot run {prefix} with {reason}, and vLLM's kernels would not hold "
+                    f'them in 4 bits: to accept that, set the option "experts" to "vllm"'
+                )
+            return method
+        method = MXFP4ExpertsMethod(layer, self._model.checkpoint, parts, decision, self.startup)
+        self.startup.experts.add(layer)
+        self._takers |= dict.fromkeys(method.shard.keys, partial(method.take, layer))
+        return method
+
+    def _stock_experts(
+        self, layer: Any, prefix: str, parts: list[Entry], keep: Keep, may_quantize: bool = False
+    ) -> Any:
+        for part in filter(stock_experts.needs_handing, parts):
+            keys = [*(tensor.name for tensor in part.matrix.parts), f"{part.name}.bias"]
+            self._takers |= dict.fromkeys(keys, partial(stock_experts.hand_over, layer, part))
+        stock, method, note = self._config.stock, None, "as the checkpoint has them"
+        if keep.origin or (stock and not (parts and self._model.checkpoint.tensors)):
+            layer.quant_config = stock  # its loader asks what the format is
+            self.stream.pass_on(parts, with_bookkeeping=True)
+            method = self._stock_method(layer, prefix)
+        elif may_quantize or keep.reason == BY_OPTION:
+            activations = self.decisions.options.activations
+            method, note = stock_experts.load_time_mxfp4(layer, prefix, activations)
         runner = type(method).__name__ if method else "unquantized method"
-        self.startup.experts[prefix] = f"vLLM's {runner} ({note})"
+        self.startup.kept_experts[prefix] = f"{runner} ({keep.reason}; {note})"
         return method
 
     def _stock_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        return self.checkpoint.stock and self.checkpoint.stock.get_quant_method(layer, prefix)
-
-    def _is_source(self) -> bool:
-        """Whether the checkpoint's unquantized linear layers are ours to quantize."""
-        return self.checkpoint.scheme.method in ("none", "gpt-oss")
-
-    def _ignores(self, name: str) -> bool:
-        return self.ignore.match(name) is not None
-
-    def _parts(self, prefix: str, fused: dict[str, list[str]]) -> list[str]:
-        """The checkpoint's layers that vLLM stacks into the layer `prefix`."""
-        parent, dot, leaf = prefix.rpartition(".")
-        if self.checkpoint.holds(prefix):
-            return [prefix]
-        return [parent + dot + part for part in fused.get(leaf) or FUSED.get(leaf, [leaf])]
-
-
-def _parts_differ(prefix: str, choices: dict[str, tuple[Stored, bool]]) -> str:
-    def describe(stored: Stored, is_ignored: bool) -> str:
-        if is_ignored or stored.scheme is None:
-            return "ignored" if is_ignored else "not ignored, and unquantized in the checkpoint"
-        return f"{stored.scheme.weights} with {stored.scheme.activations} activations"
-
-    listing = "; ".join(f"{part} is {describe(*choice)}" for part, choice in choices.items())
-    return (
-        f"vLLM runs {prefix} as one layer, but its parts differ ({listing}): "
-        "ignore or quantize all of them alike"
-    )
+        stock = self._config.stock
+        if stock is None:
+            return None
+        stock.packed_modules_mapping = self._config.packed_modules_mapping
+        return stock.get_quant_method(layer, prefix)

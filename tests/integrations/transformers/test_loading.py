@@ -7,11 +7,17 @@ from transformers import (
 
 from mxfp4_linear import MXFP4Linear, load_model
 from tests import checkpoints
-from tests.checkpoints import DOWN, distance, rewrite, tensors_of, tiny_checkpoint, tiny_model, twin
-from weight_tools.convert import Recipe, convert
-
-# Mamba's own code multiplies by these layers' weights.
-READ_DIRECTLY = ("dt_proj", "x_proj", "out_proj")
+from tests.checkpoints import (
+    DOWN,
+    convert,
+    distance,
+    rewrite,
+    tensors_of,
+    tiny_checkpoint,
+    tiny_model,
+    twin,
+)
+from weight_tools.convert import Recipe
 
 
 def weight_only(folder, device="cpu"):
@@ -22,7 +28,7 @@ def layers_of(model):
     return {name: m for name, m in model.named_modules() if isinstance(m, MXFP4Linear)}
 
 
-@pytest.mark.parametrize("architecture", sorted(checkpoints.ARCHITECTURES.keys() - {"mamba"}))
+@pytest.mark.parametrize("architecture", checkpoints.ARCHITECTURES)
 def test_loaded_or_converted_first_it_matches_its_twin(tmp_path, architecture):
     original = tiny_model(architecture)
     convert(checkpoints.save(original, tmp_path / "source"), tmp_path / "dest")
@@ -41,14 +47,6 @@ def test_on_a_gpu(tmp_path, architecture):
     model = weight_only(checkpoints.save(original, tmp_path), "cuda")
     assert {t.device.type for t in (*model.parameters(), *model.buffers())} == {"cuda"}
     assert distance(model, twin(original)) < 1e-3
-
-
-def test_layers_whose_weight_the_model_reads_stay_dense_and_are_named(tmp_path, notices):
-    original = tiny_model("mamba")
-    model = weight_only(checkpoints.save(original, tmp_path))
-    dense = [part for part in READ_DIRECTLY if not any(part in name for name in layers_of(model))]
-    assert "dt_proj" in dense and "reads its weight directly" in notices.text
-    assert distance(model, twin(original, keep=dense)) < 1e-4
 
 
 def test_gpt_oss_as_published_and_carried_over(tmp_path):
@@ -79,14 +77,14 @@ def test_gpt_oss_can_be_written_in_its_own_format(tmp_path):
         convert(source, tmp_path / "part", Recipe(format="gpt-oss", ignore=["layers.0"]))
 
 
-def test_experts_can_be_ignored_in_part(tmp_path):
+def test_experts_are_ignored_together(tmp_path):
     original = tiny_model("gpt_oss")
     convert(
         checkpoints.save(original, tmp_path / "source"),
         tmp_path / "dest",
         Recipe(ignore=["down_proj"]),
     )
-    assert distance(weight_only(tmp_path / "dest"), twin(original, keep=["down_proj"])) < 1e-4
+    assert distance(weight_only(tmp_path / "dest"), twin(original, keep=["experts"])) < 1e-4
 
 
 def test_fp8_is_quantized_as_it_loads(tmp_path):
@@ -127,7 +125,7 @@ def test_an_odd_width_is_padded(tmp_path):
         ({f"{DOWN}.weight": torch.full((64, 128), torch.nan)}, {}, f"{DOWN} holds non-finite"),
         ({f"{DOWN}.weight": None}, {}, f"lacks {DOWN}"),
         ({"model.norm.weight": torch.ones(3)}, {}, r"model.norm.weight is \[3\]"),
-        ({}, {"intermediate_size": 96}, r"down_proj is \[64, 128\].*\[64, 96\]"),
+        ({}, {"intermediate_size": 96}, r"down_proj.weight is \[64, 128\].*\[64, 96\]"),
         ({}, {"num_hidden_layers": 10**9}, "num_hidden_layers=1000000000"),
         ({}, {"vocab_size": 10**10, "tie_word_embeddings": True}, "config.json makes it"),
         ({}, {"hidden_act": "novel"}, "config.json does not describe.*novel"),

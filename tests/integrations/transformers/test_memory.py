@@ -10,7 +10,7 @@ PEAK_GROWTH = """
 import re, sys
 from pathlib import Path
 from mxfp4_linear import load_model
-from weight_tools.convert import convert
+from tests.checkpoints import convert
 
 def growth(function, *arguments):
     def status(key):

@@ -11,9 +11,18 @@ from transformers import (
 
 from mxfp4_linear import load_model
 from tests import checkpoints
-from tests.checkpoints import DOWN, distance, rewrite, tensors_of, tiny_checkpoint, tiny_model, twin
+from tests.checkpoints import (
+    DOWN,
+    convert,
+    distance,
+    rewrite,
+    tensors_of,
+    tiny_checkpoint,
+    tiny_model,
+    twin,
+)
 from tests.integrations.transformers.test_loading import weight_only
-from weight_tools.convert import Recipe, convert
+from weight_tools.convert import Recipe
 
 
 def stock(folder, auto=AutoModelForCausalLM):
@@ -93,3 +102,14 @@ def test_quarks_online_rotations(tmp_path, trained):
     assert distance(weight_only(folder), reference) < 1e-4
     assert distance(weight_only(tmp_path / "carried"), reference) < 1e-4
     assert distance(weight_only(folder), twin(original)) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("architecture", "recipe"),
+    [("llama", {"transform": "hadamard"}), ("granitemoe", {}), ("gpt2", {})],
+)
+def test_stock_transformers_refuses_what_it_would_get_wrong(tmp_path, architecture, recipe):
+    source = tiny_checkpoint(tmp_path / "source", architecture)
+    convert(source, tmp_path / "dest", Recipe(activations="bf16", **recipe))
+    with pytest.raises(ValueError, match=r"use mxfp4_linear\.load_model"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "dest")

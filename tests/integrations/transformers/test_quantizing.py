@@ -3,6 +3,7 @@ import weakref
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from mxfp4_linear import MXFP4Linear, quantize_model
@@ -36,6 +37,20 @@ def test_layers_whose_weight_is_read_directly_keep_working():
     assert swapped(model) == {"1"}
     x = torch.randn(3, 32)
     assert model[0](x, x, x)[0].shape == x.shape
+
+
+def test_a_model_inside_another_module_keeps_its_routers_and_adapters():
+    peft = pytest.importorskip("peft")
+    model = tiny_model("llama4_text").float()
+    expected = swapped(quantize_model(copy.deepcopy(model)))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=32, target_modules=["o_proj"]))
+    found = swapped(quantize_model(adapted).base_model.model)
+    assert {name.removesuffix(".base_layer") for name in found} == expected
+
+
+def test_a_vision_model_is_quantized():
+    config = transformers.ViTConfig(hidden_size=64, num_hidden_layers=1, num_attention_heads=2)
+    assert len(swapped(quantize_model(transformers.ViTForImageClassification(config)))) == 6
 
 
 def test_ignore(notices):

@@ -3,8 +3,7 @@ import torch
 
 from mxfp4_linear import load_model, quantize_model
 from mxfp4_linear.integrations.transformers import save_model
-from tests.checkpoints import config_of, distance, save, tensors_of, tiny_model
-from weight_tools.convert import convert
+from tests.checkpoints import config_of, convert, distance, save, tensors_of, tiny_model
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "gemma2", "gpt2", "mixtral", "gpt_oss", "llava"])

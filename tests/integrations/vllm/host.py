@@ -51,8 +51,8 @@ _llm = None  # in the child
 
 
 class Host:
-    def __init__(self, log_file, device="cpu", **environment):
-        self.device, self._log_file = device, log_file
+    def __init__(self, log_file, device="cpu", shows_log=True, **environment):
+        self.device, self._log_file, self._shows_log = device, log_file, shows_log
         self._defaults = {} if device == "cpu" else {"attention_backend": "TRITON_ATTN"}
         context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
         context.set_forkserver_preload(["tests.integrations.vllm.preload"])
@@ -64,7 +64,8 @@ class Host:
         return self
 
     def __exit__(self, *_):
-        print(self.log[-6000:])  # pytest shows it if the test fails
+        if self._shows_log:
+            print(self.log[-6000:])  # pytest shows it if the test fails
         self.close()
 
     def close(self):
@@ -110,7 +111,15 @@ def import_vllm():
 
     families = ["Llama"]
     if "MXFP4_CPU_HARNESS" in os.environ:
-        families += ["Transformers", "Qwen3", "Qwen3Moe", "DeepseekV2", "OPT"]
+        families += [
+            "Transformers",
+            "Qwen3",
+            "Qwen3Moe",
+            "Mixtral",
+            "GraniteMoe",
+            "DeepseekV2",
+            "OPT",
+        ]
     for name in (f"{family}ForCausalLM" for family in families):
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from tests.checkpoints import convert
 from tests.integrations.vllm import twins
 from tests.integrations.vllm.test_method import reload
 from tests.integrations.vllm.twins import (
@@ -20,7 +21,7 @@ from tests.integrations.vllm.twins import (
     our_layers,
     save_model,
 )
-from weight_tools.convert import Recipe, convert
+from weight_tools.convert import Recipe
 
 HADAMARD = twins.sylvester() / 32**0.5
 
@@ -80,7 +81,7 @@ def test_our_converters_checkpoint(host, tmp_path):
     twin = save_model(tmp_path / "source", layers=r".*(self_attn.*|gate_|up_)proj$")
     convert(tmp_path / "source", tmp_path / "mxfp4", Recipe("bf16", ignore=["down_proj"]))
     assert gap(host.start(tmp_path / "mxfp4").run(decode), twin) < MATCH
-    assert "loaded packed x 6" in host.log and "unquantized in the checkpoint x 2" in host.log
+    assert "loaded packed x 6" in host.log and "unquantized in the source x 2" in host.log
 
 
 def captured_calls(llm):
@@ -143,7 +144,7 @@ NVFP4 = ct_group() | {"weights": ct_group()["weights"] | {"group_size": 16}}
     "store, config, options, message",
     [
         (twins.packed, ct_config(NVFP4) | {"format": "nvfp4-pack-quantized"}, {}, "(?i)nvfp4"),
-        (twins.packed, ct_config(ignore=["re:.*q_proj"]), {}, "qkv_proj as one layer"),
+        (twins.packed, ct_config(ct_group(["re:.*q_proj"], 4), ct_group()), {}, "qkv_proj as one"),
         (twins.packed, ct_config(), {"ignore": ["o_proj"]}, "o_proj, which .* only in MXFP4"),
         (twins.packed, ct_config(), {"transform": "hadamard"}, "in MXFP4 already"),
         (differing_transforms, ct_config(transform="per-block"), {}, "different transforms"),

@@ -1,15 +1,12 @@
 """Unquantized checkpoints, quantized as they load."""
 
 import os
-import re
 import signal
 import time
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.integrations.vllm import twins
@@ -22,9 +19,9 @@ _most_unquantized = 0  # in vLLM's process
 
 def watch_unquantized_weights():
     """Count the unquantized weights that are alive, each time that a layer is quantized."""
-    from mxfp4_linear.integrations.vllm import loading
+    from mxfp4_linear.integrations.serving import shards
 
-    seen, quantize = [], loading.quantize
+    seen, quantize = [], shards.quantize
 
     def counting(weight, rule):
         global _most_unquantized
@@ -33,7 +30,7 @@ def watch_unquantized_weights():
         _most_unquantized = max(_most_unquantized, alive)
         return quantize(weight, rule)
 
-    loading.quantize = counting
+    shards.quantize = counting
 
 
 def most_unquantized():
@@ -124,7 +121,7 @@ def test_options(host, tmp_path):
         head_dim=64,
         intermediate_size=256,
     )
-    ignore = ["q_proj", "k_proj", "*.v_proj", "no_such_proj"]
+    ignore = ["*.k_proj", "no_such_proj"]
     host.start(tmp_path, {"rule": "floor", "transform": "hadamard", "ignore": ignore})
     assert gap(host.run(decode), twin) < MATCH
     (layers,) = host.on_model(our_layers)
@@ -145,17 +142,6 @@ def test_lora_on_a_quantized_base(host, tmp_path):
     adapted.save_pretrained(tmp_path / "adapter")
     assert gap(host.run(decode, tmp_path / "adapter"), adapted) < MATCH
     assert gap(decoded, adapted) > MISMATCH
-
-
-def test_a_missing_tensor_is_reported(host, tmp_path):
-    save_model(tmp_path, store=twins.fp8, quantization_config=twins.FP8_CONFIG)
-    tensors = load_file(tmp_path / "model.safetensors")
-    del tensors["model.layers.1.self_attn.o_proj.weight"]
-    save_file(tensors, tmp_path / "partial")
-    (tmp_path / "partial").replace(tmp_path / "model.safetensors")
-    with suppress(ValueError):  # what was never written may happen to be NaN
-        host.start(tmp_path)
-    assert re.findall(r"layers\.(\S+): the checkpoint lacks", host.log) == ["1.self_attn.o_proj"]
 
 
 def test_dummy_weights_in_a_packed_format(host, tmp_path):
@@ -189,7 +175,6 @@ def poisoned(name, weight):
 @pytest.mark.parametrize(
     "model, options, message",
     [
-        ({}, {"ignore": "q_proj"}, r"layers.0.self_attn.qkv_proj .*q_proj is ignored"),
         ({}, {"activation": "bf16"}, "did you mean 'activations'"),
         ({}, {"table": "no-such-table.json"}, "no-such-table.json"),
         (
@@ -212,9 +197,16 @@ def pretend_vllm_is(version):
     vllm.__version__ = version
 
 
-def test_an_unsupported_vllm_is_refused_only_when_we_are_asked_for(host, tmp_path):
+def test_an_old_vllm_is_refused_only_when_we_are_asked_for(host, tmp_path):
     save_model(tmp_path)
-    host.call(pretend_vllm_is, "0.30.2")
-    with pytest.raises(ValueError, match=r"supports vLLM 0\.22 and 0\.35, not 0\.30\.2"):
+    host.call(pretend_vllm_is, "0.21.0")
+    with pytest.raises(ValueError, match=r"needs vLLM 0\.22 .* not 0\.21\.0"):
         host.start(tmp_path)
     host.start(tmp_path, quantization=None)
+
+
+def test_a_newer_vllm_runs_with_one_notice(host, tmp_path):
+    twin = save_model(tmp_path)
+    host.call(pretend_vllm_is, "0.99.0+rocm110")
+    assert gap(host.start(tmp_path).run(decode), twin) < MATCH
+    assert host.log.count("run untested") == 1

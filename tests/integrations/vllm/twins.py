@@ -19,9 +19,21 @@ _SIZES = {
 PROJECTIONS = r".*proj(_with_mqa)?$"
 DENSE_PROJECTIONS = r"(?!.*\.experts\.)" + PROJECTIONS
 MATCH, MISMATCH = 1e-4, 0.05  # largest log-probability gaps, in fp32
+MOE = {
+    "family": "Qwen3Moe",
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+}
+DEEPSEEK = {
+    "family": "DeepseekV2", "num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 512,
+    "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 32, "first_k_dense_replace": 1,
+    "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128, "n_group": 1, "topk_group": 1,
+}  # fmt: skip
 
 
-def save_model(folder, family="Qwen3", store=None, layers=DENSE_PROJECTIONS, seed=0, **config):
+def save_model(folder, family="Qwen3", store=None, layers=PROJECTIONS, seed=0, **config):
     """Save a random model, and return its twin.
 
     `store(name, weight)` gives the tensors that stand for each of `layers`, and the weight that
@@ -43,6 +55,8 @@ def save_model(folder, family="Qwen3", store=None, layers=DENSE_PROJECTIONS, see
             tensors |= {f"{name}.{part}": t.contiguous().clone() for part, t in parts.items()}
             if name in modules:
                 modules[name].weight.copy_(effective)
+            else:
+                _rows_in_stack(modules, name).copy_(effective)
     (folder / "model.safetensors").unlink()
     save_file(tensors, folder / "model.safetensors")
     if quantization_config:
@@ -50,6 +64,13 @@ def save_model(folder, family="Qwen3", store=None, layers=DENSE_PROJECTIONS, see
         saved = json.loads(path.read_text())
         path.write_text(json.dumps(saved | {"quantization_config": quantization_config}))
     return twin
+
+
+def _rows_in_stack(modules, name):
+    experts, number, part = name.rsplit(".", 2)
+    if part == "down_proj":
+        return modules[experts].down_proj[int(number)]
+    return modules[experts].gate_up_proj[int(number)].chunk(2)[part == "up_proj"]
 
 
 def encode(weight, top=7):

@@ -2,16 +2,16 @@ import pytest
 import torch
 
 from mxfp4_linear.integrations.transformers.layered import LayeredModel
+from mxfp4_linear.integrations.transformers.mapping import open_map
 from tests.checkpoints import TOKENS, tiny_checkpoint
 from weight_tools.calibration.sensitivity import most_sensitive
 from weight_tools.calibration.sites import Site, find_sites
-from weight_tools.checkpoint.reader import Checkpoint
-from weight_tools.checkpoint.selection import select
+from weight_tools.model.policy import policy_for, select
 
 
 def layered(folder, architecture):
-    checkpoint = Checkpoint.open(tiny_checkpoint(folder, architecture))
-    return LayeredModel(checkpoint, select(checkpoint).chosen, torch.device("cpu"))
+    layout = open_map(tiny_checkpoint(folder, architecture))
+    return LayeredModel(layout, select(layout, policy_for(layout, ())).chosen, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(

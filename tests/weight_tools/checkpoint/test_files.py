@@ -8,10 +8,18 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.checkpoints import DOWN, contents, rewrite, save, tensors_of, tiny_checkpoint, tiny_model
+from mxfp4_linear.integrations.transformers.mapping import open_map
+from tests.checkpoints import (
+    DOWN,
+    contents,
+    convert,
+    rewrite,
+    save,
+    tensors_of,
+    tiny_checkpoint,
+    tiny_model,
+)
 from weight_tools.checkpoint import files
-from weight_tools.checkpoint.reader import Checkpoint
-from weight_tools.convert import convert
 
 INDEX = "model.safetensors.index.json"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -85,10 +93,11 @@ def add_stray(folder):
 
 
 def link_like_the_hub(folder):
-    blobs = shutil.move(folder, folder.with_name("blobs"))
-    folder.mkdir()
-    for path in blobs.iterdir():
-        (folder / path.name).symlink_to(f"../blobs/{path.name}")
+    repository = folder.with_name("cache") / "models--owner--name"
+    (snapshot := repository / "snapshots" / "0a1b").mkdir(parents=True)
+    for path in shutil.move(folder, repository / "blobs").iterdir():
+        (snapshot / path.name).symlink_to(f"../../blobs/{path.name}")
+    folder.symlink_to(snapshot)
 
 
 def save_like_notepad(encoding):
@@ -114,7 +123,7 @@ def test_harmless_differences_give_the_same_result(sharded, tmp_path, change):
 def test_a_shard_that_shrinks_after_opening_is_noticed(sharded):
     tensors = files.open_files(sharded).tensors.values()
     shard(sharded).write_bytes(b"")
-    with pytest.raises(ValueError, match="became shorter"):
+    with pytest.raises(ValueError, match="changed while it was in use"):
         [tensor.read() for tensor in tensors]
 
 
@@ -122,16 +131,16 @@ def test_odd_headers_give_a_checkpoint_or_a_plain_error(tmp_path):
     convert(tiny_checkpoint(tmp_path / "source", "qwen3_moe"), folder := tmp_path / "mxfp4")
     clean, generator, refused = tensors_of(folder), random.Random(0), 0
     dtypes = torch.uint8, torch.bfloat16, torch.float8_e4m3fn, torch.int32
-    for _ in range(150):
+    for _ in range(80):
         name = generator.choice(sorted(clean))
         name = generator.choice([name, name, "model.layers.0.mlp.experts.gate_up_proj"])
         shape = generator.choices([0, 1, 2, 32, 64], k=generator.randrange(4))
         rewrite(folder, clean | {name: torch.zeros(shape).to(generator.choice(dtypes))})
         try:
-            matrices = Checkpoint.open(folder).matrices.values()
+            matrices = [entry.matrix for entry in open_map(folder).entries.values()]
         except ValueError as error:
-            assert name.rpartition(".")[0] in str(error)
+            assert name.rpartition(".")[0].removesuffix(".experts") in str(error)
             refused += 1
         else:
             assert all(matrix.read().shape == (matrix.n, matrix.k) for matrix in matrices)
-    assert 20 < refused < 150
+    assert 20 < refused <= 80

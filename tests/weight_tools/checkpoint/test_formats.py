@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from weight_tools.checkpoint.formats import compressed_tensors, quark, read_scheme
-from weight_tools.checkpoint.scheme import InputTransform, LayerScheme
+from weight_tools.checkpoint.scheme import Contents, InputTransform, LayerScheme
 
 HADAMARD, PER_BLOCK = InputTransform("hadamard", 32), InputTransform("per_block", 32)
 
@@ -24,6 +24,10 @@ HADAMARD, PER_BLOCK = InputTransform("hadamard", 32), InputTransform("per_block"
 def layers(codes="weight_packed", transform=None):
     modes = {"a.q_proj": "mxfp4", "a.k_proj": "mxfp4", "a.o_proj": "mxfp8", "a.down_proj": "bf16"}
     return {name: LayerScheme("mxfp4", mode, codes, transform) for name, mode in modes.items()}
+
+
+def written_by(module, packed, unquantized):
+    return module.write_config(Contents(packed, unquantized))
 
 
 def preset(name, format):
@@ -42,21 +46,22 @@ def preset(name, format):
     ],
 )
 def test_what_is_written_reads_back(module, written):
-    scheme = read_scheme(module.write_config(written, ["lm_head"]))
-    assert {name: scheme.layer(name) for name in written} == written
-    assert scheme.layer("lm_head") is None
+    scheme = read_scheme(written_by(module, written, ["lm_head"]))
+    assert {name: scheme.stored_as("mxfp4", [name]) for name in written} == written
+    assert scheme.declared(["lm_head"]) is None
 
 
 def test_compressed_tensors_accepts_our_config():
-    config = compressed_tensors.write_config(layers(transform=HADAMARD), ["lm_head"])
+    config = written_by(compressed_tensors, layers(), ["lm_head"])
     groups = QuantizationConfig.model_validate(config).config_groups.values()
+    config = written_by(compressed_tensors, layers(transform=HADAMARD), ["lm_head"])
     assert [g.input_activations and g.input_activations.num_bits for g in groups] == [None, 4, 8]
     [transform] = TransformConfig.model_validate(config["transform_config"]).config_groups.values()
     assert (transform.type, transform.head_dim) == ("hadamard", 32)
 
 
 def test_compressed_tensors_refuses_per_block_transforms():
-    config = compressed_tensors.write_config(layers(transform=PER_BLOCK), [])
+    config = written_by(compressed_tensors, layers(transform=PER_BLOCK), [])
     with pytest.raises(ValidationError, match="format"):
         QuantizationConfig.model_validate(config)
     with pytest.raises(ValidationError, match="version"):
@@ -65,7 +70,9 @@ def test_compressed_tensors_refuses_per_block_transforms():
 
 @pytest.mark.parametrize(("name", "activations"), [("MXFP4", "mxfp4"), ("MXFP4A16", "bf16")])
 def test_activations_are_what_the_checkpoint_declares(name, activations):
-    assert read_scheme(preset(name, "mxfp4-pack-quantized")).layer("x").activations == activations
+    assert (
+        read_scheme(preset(name, "mxfp4-pack-quantized")).declared(["x"]).activations == activations
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,13 +88,13 @@ def test_where_groups_overlap_we_pick_the_one_that_compressed_tensors_does(targe
     apply_quantization_config(model, config, show_progress=False)
     scheme = read_scheme(config.model_dump(mode="json"))
     for name, module in model.items():
-        theirs, ours = getattr(module, "quantization_scheme", None), scheme.layer(name)
+        theirs, ours = getattr(module, "quantization_scheme", None), scheme.declared([name])
         expected = theirs and ("mxfp4" if theirs.input_activations else "bf16")
         assert (ours and ours.activations) == expected, name
 
 
 def test_quark_prefers_an_exact_name_and_then_its_first_glob():
-    config = quark.write_config(layers("weight"), ["b.[gu]*", "c.?_proj"])
+    config = written_by(quark, layers("weight"), ["b.[gu]*", "c.?_proj"])
     listed = config["layer_quant_config"]
     weight_only, w4a8 = listed["a.down_proj"], listed["a.o_proj"]
     config["layer_quant_config"] = {
@@ -96,19 +103,19 @@ def test_quark_prefers_an_exact_name_and_then_its_first_glob():
         "a.k_proj": weight_only,
     }
     scheme = read_scheme(config)
-    found = {name: scheme.layer(f"a.{name}_proj").activations for name in "qkv"}
+    found = {name: scheme.declared([f"a.{name}_proj"]).activations for name in "qkv"}
     assert found == {"q": "mxfp8", "k": "bf16", "v": "bf16"}
-    assert scheme.layer("b.up_proj") is scheme.layer("c.q_proj") is None
+    assert scheme.declared(["b.up_proj"]) is scheme.declared(["c.q_proj"]) is None
 
 
 def with_transform(**changes):
-    config = compressed_tensors.write_config(layers(transform=HADAMARD), [])
+    config = written_by(compressed_tensors, layers(transform=HADAMARD), [])
     config["transform_config"]["config_groups"]["v"].update(changes)
     return config
 
 
 def quark_with(**changes):
-    config = quark.write_config(layers("weight"), [])
+    config = written_by(quark, layers("weight"), [])
     config["global_quant_config"]["weight"].update(changes)
     return config
 
@@ -171,7 +178,7 @@ def test_a_damaged_config_gives_a_scheme_or_a_plain_error(data):
     *parents, key = data.draw(st.sampled_from(list(places(root))[1:]))
     functools.reduce(operator.getitem, parents, root)[key] = data.draw(JSON)
     try:
-        layer = read_scheme(root[0], {}).layer("a.q_proj")
+        layer = read_scheme(root[0], {}).declared(["a.q_proj"])
     except ValueError as error:
         assert type(error) is ValueError and "\n" not in str(error)
     else:

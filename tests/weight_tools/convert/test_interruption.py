@@ -6,18 +6,21 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
-from tests.checkpoints import DOWN, contents, rewrite, tensors_of, tiny_checkpoint
+from tests.checkpoints import DOWN, contents, convert, rewrite, tensors_of, tiny_checkpoint
 from weight_tools.checkpoint import destination, shards
-from weight_tools.convert import Recipe, convert
+from weight_tools.convert import Recipe
 
 # Forks one conversion after another, and kills the nth just before its nth change to the disk.
 KILLER = """
 import itertools, os, signal, sys
 from weight_tools.checkpoint import destination
-from weight_tools.convert import convert
+from tests.checkpoints import convert
 
 source, folder = sys.argv[1:]
+convert(source, folder, dry_run=True)  # imports the model's code once
 destination._SECONDS_BETWEEN_RECORDS = 0
 for nth in itertools.count():
     if os.fork() == 0:
@@ -36,7 +39,7 @@ for nth in itertools.count():
 """
 FULL_DISK = """
 import resource, sys
-from weight_tools.convert import convert
+from tests.checkpoints import convert
 
 resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 convert(*sys.argv[1:])
@@ -164,3 +167,57 @@ def test_folders_that_are_not_ours_are_left_alone(source, tmp_path, dest, messag
 def test_an_empty_folder_is_fine(source, tmp_path):
     (tmp_path / "dest").mkdir()
     assert len(convert(source, tmp_path / "dest").layers) == 14
+
+
+def test_new_permissions_on_the_source_do_not_cost_the_work(source, tmp_path, monkeypatch):
+    convert(source, tmp_path / "unbroken")
+    monkeypatch.setattr(destination, "_SECONDS_BETWEEN_RECORDS", 0)
+    interrupt(source, dest := tmp_path / "dest", after=15)
+    (source / "model.safetensors").chmod(0o444)
+    written, write = [], shards.Shard.write
+    monkeypatch.setattr(shards.Shard, "write", lambda *a: written.append(a[2].name) or write(*a))
+    convert(source, dest)
+    assert len(written) == 21 - 15 and contents(dest) == contents(tmp_path / "unbroken")
+
+
+def test_an_edit_whose_time_was_set_back_is_noticed(source, tmp_path):
+    interrupt(source, dest := tmp_path / "dest")
+    path, embedding = source / "model.safetensors", tensors_of(source)["model.embed_tokens.weight"]
+    before, last_row = path.stat(), embedding[-1].view(torch.uint8).numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(last_row, last_row[::-1]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(ValueError, match="a different source"):
+        convert(source, dest)
+
+
+def test_a_source_that_is_replaced_midway_is_refused(source, tmp_path):
+    def replace(stage, done, total):
+        save_file(tensors_of(source), tmp_path / "new", {"format": "pt", "step": "1" * 40})
+        (tmp_path / "new").replace(source / "model.safetensors")
+
+    with pytest.raises(ValueError, match="changed while it was in use"):
+        convert(source, tmp_path / "dest", progress=replace)
+    assert not (tmp_path / "dest").exists()
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors", "tokenizer.json"])
+def test_a_finished_folder_that_lost_a_file_is_not_called_done(source, tmp_path, lost):
+    convert(source, dest := tmp_path / "dest")
+    (dest / lost).unlink()
+    with pytest.raises(ValueError, match="is damaged now"):
+        convert(source, dest)
+
+
+def test_a_conversion_that_finishes_while_another_looks_is_kept(source, tmp_path, monkeypatch):
+    dest, claim, finished = tmp_path / "dest", destination.Destination.claim, {}
+
+    def claim_late(self, request):
+        monkeypatch.undo()
+        convert(source, dest)
+        finished.update(contents(dest))
+        return claim(self, request)
+
+    monkeypatch.setattr(destination.Destination, "claim", claim_late)
+    with pytest.raises(ValueError, match="already holds a checkpoint"):
+        convert(source, dest, Recipe(rule="ceil"))
+    assert contents(dest) == finished

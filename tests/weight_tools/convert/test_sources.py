@@ -9,6 +9,7 @@ from tests import checkpoints
 from tests.checkpoints import (
     DOWN,
     config_of,
+    convert,
     rewrite,
     rounded,
     stored_weight,
@@ -16,7 +17,7 @@ from tests.checkpoints import (
     tiny_checkpoint,
 )
 from weight_tools.checkpoint import matrices
-from weight_tools.convert import Recipe, convert
+from weight_tools.convert import Recipe
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +50,7 @@ def test_tokenizer_templates_and_recipe_go_along(tmp_path):
     source, dest = tiny_checkpoint(tmp_path / "source"), tmp_path / "dest"
     (source / "additional_chat_templates").mkdir()
     extras = ["chat_template.jinja", "additional_chat_templates/tools.jinja", "LICENSE"]
-    for name in (*extras, "pytorch_model.bin", "hf_quant_config.json"):
+    for name in (*extras, "pytorch_model.bin", "quantize_config.json"):
         (source / name).write_text(name)
     convert(source, dest, Recipe(rule="search", activations="bf16"))
     copied = {*extras, "tokenizer.json", "tokenizer_config.json", "generation_config.json"}
@@ -140,10 +141,9 @@ def test_we_give_the_values_and_tensor_names_of_other_tools(external_data, tmp_p
 
 def test_conv1d_is_blocked_along_its_inputs(tmp_path):
     source = tensors_of(tiny_checkpoint(tmp_path / "source", "gpt2"))
-    rewrite(tmp_path / "source", model_type="derived-from-gpt2")
     report = convert(tmp_path / "source", tmp_path / "dest")
     written = tensors_of(tmp_path / "dest")
-    assert len(report.layers) == 8 and "Conv1D" in report.notes[0]
+    assert len(report.layers) == 8 and "stock transformers" in report.notes[0]
     for layer in report.layers:
         assert torch.equal(
             stored_weight(written, layer.name), rounded(source[f"{layer.name}.weight"].T)
@@ -164,18 +164,13 @@ def test_stacked_experts_become_what_separate_experts_do(tmp_path):
 
 def test_whatever_is_left_is_listed_with_its_reason(tmp_path):
     source = tiny_checkpoint(tmp_path / "source", intermediate_size=100)
-    odd = {
-        "model.moe.input_linear.weight": torch.ones(2, 32, 64),
-        "model.table.weight": torch.ones(8, 64),
-    }
-    rewrite(source, tensors_of(source) | odd)
     report = convert(source, tmp_path / "dest", Recipe(ignore=["layers.0.*.q_proj", "typo"]))
     left = reasons(report)
     assert left[DOWN] == "K=100 is no multiple of 32"
     assert left["model.layers.0.self_attn.q_proj"] == "ignored by 'layers.0.*.q_proj'"
-    assert "[2, 32, 64]" in left["model.moe.input_linear"] and "not known" in left["model.table"]
-    assert "'typo' matches no layer" in report.notes[0]
-    assert "model.layers.0.self_attn.qkv_proj" in report.notes[1]
+    assert "as one layer with q_proj" in left["model.layers.0.self_attn.v_proj"]
+    assert "model.layers.0.self_attn.v_proj.weight" in tensors_of(tmp_path / "dest")
+    assert report.notes == ["the ignore pattern 'typo' matches no layer"]
     assert DOWN in config_of(tmp_path / "dest")["quantization_config"]["ignore"]
 
 

@@ -4,12 +4,13 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from weight_tools.checkpoint.formats import native
 from weight_tools.checkpoint.formats.compressed_tensors import CompressedTensors
-from weight_tools.checkpoint.formats.native import Fp8, GptOss
 from weight_tools.checkpoint.formats.quark import Quark
 from weight_tools.checkpoint.scheme import (
     FORMAT_VERSION,
     RECORD,
+    LayerScheme,
     Scheme,
     Shapes,
     Unquantized,
@@ -25,6 +26,11 @@ class _Common(BaseModel):
     quant_method: str | None = None
     quant_algo: str | None = None
     bits: int | None = None
+    quantization: "_Common | None" = None  # as ModelOpt's own file has it
+
+    @property
+    def algorithm(self) -> str | None:
+        return (self.quantization or self).quant_algo
 
 
 def read_scheme(config: Any, shapes: Shapes | None = None) -> Scheme:
@@ -44,16 +50,18 @@ def read_scheme(config: Any, shapes: Shapes | None = None) -> Scheme:
             case "quark":
                 return Quark(config, shapes)
             case "fp8" | "fbgemm_fp8":
-                return Fp8(config)
+                return native.fp8(config)
+            case None | "modelopt" if common.algorithm == "FP8":
+                return native.Uniform("modelopt", LayerScheme("fp8"))
             case "mxfp4" if "config_groups" in config:  # vLLM relabels Kimi-K3's checkpoints
                 return CompressedTensors(config)
             case "mxfp4" | "gpt_oss_mxfp4":
-                return GptOss()
+                return native.gpt_oss()
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(["quantization_config", *map(str, first["loc"])])
         raise ValueError(f"config.json is malformed at {place}: {first['msg']}") from None
-    details = [common.quant_algo, f"int{common.bits}" if common.bits else None]
+    details = [common.algorithm, f"int{common.bits}" if common.bits else None]
     raise unsupported(
         " ".join([f"the quantization method {common.quant_method!r}", *filter(None, details)])
     )

@@ -4,15 +4,13 @@ Its own package takes seconds to import and cannot express per-block transforms,
 fields that matter are declared here; the tests hold what we write to its schema.
 """
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from weight_tools.checkpoint.names import TOWER, NameMap, NameSet
 from weight_tools.checkpoint.scheme import (
+    Contents,
     InputTransform,
     LayerScheme,
     Scheme,
@@ -20,11 +18,15 @@ from weight_tools.checkpoint.scheme import (
     unsupported,
 )
 from weight_tools.codec import BLOCK
+from weight_tools.patterns import NameMap, NameSet
 
 CODES = "weight_packed"
 PLAIN_FORMAT = "mxfp4-pack-quantized"
 # Stock tools validate the format's name, so they refuse these weights instead of misreading them.
 PER_BLOCK_FORMAT = "mxfp4-per-block-transform-v1"
+# transformers validates a checkpoint's status, and prints a wrong one; vLLM does not read it. So
+# this stops the first where it would skip a transform or make up weights, and lets the second load.
+_GUARD = "compressed: use mxfp4_linear.load_model"
 HADAMARD_TENSOR = "v_input.weight"
 _BAKED_IN = ("weight_input", "weight_output")
 
@@ -75,6 +77,7 @@ class _Config(BaseModel):
     config_groups: dict[str, _Group]
     format: str | None = None
     ignore: list[str] | None = None
+    kv_cache_scheme: dict[str, Any] | None = None
     transform_config: _Transforms | None = None
     sparsity_config: dict[str, Any] | None = None
     moe_sparsity_config: dict[str, Any] | None = None
@@ -97,7 +100,7 @@ class CompressedTensors(Scheme):
         # compressed-tensors tries its expressions in alphabetical order, and the class last.
         self._by_name = NameMap[LayerScheme | None](dict(sorted(by_target.items())))
         self._default = by_target.get("Linear")
-        self.has_mxfp4 = any(scheme.weights == "mxfp4" for scheme in by_target.values())
+        self.groups, self.kv_cache = list(by_target.values()), parsed.kv_cache_scheme
         transforms = parsed.transform_config.config_groups if parsed.transform_config else {}
         self._transforms = [
             (NameSet(use.targets), NameSet(use.ignore), _input_transform(transform, use))
@@ -108,18 +111,18 @@ class CompressedTensors(Scheme):
         self.declares_transform = bool(self._transforms)
         self._matrix_tensors = tuple(f".{name}_input.weight" for name in transforms)
 
-    def layer(self, name: str) -> LayerScheme | None:
-        scheme = None if name in self._ignore else self._by_name.get(name, self._default)
-        transforms = [
+    def declared(self, names: Sequence[str]) -> LayerScheme | None:
+        return None if self._ignore.has(names) else self._by_name.get(names, self._default)
+
+    def transform(self, names: Sequence[str]) -> InputTransform | None:
+        found = [
             transform
             for targets, ignore, transform in self._transforms
-            if (name in targets or "Linear" in targets) and name not in ignore
+            if targets.has([*names, "Linear"]) and not ignore.has(names)
         ]
-        if not transforms:
-            return scheme
-        if len(transforms) > 1 or scheme is None or scheme.weights != "mxfp4":
-            raise unsupported(f"an input transform on {name}, other than one on MXFP4 weights")
-        return replace(scheme, transform=transforms[0])
+        if len(found) > 1:
+            raise unsupported(f"several input transforms on {names[0]}")
+        return found[0] if found else None
 
     def is_bookkeeping(self, tensor: str) -> bool:
         return tensor.endswith(self._matrix_tensors) or super().is_bookkeeping(tensor)
@@ -152,14 +155,13 @@ def _input_transform(transform: _Transform, use: _Application) -> InputTransform
     return InputTransform("hadamard" if kind == "hadamard" else "per_block", transform.head_dim)
 
 
-def write_config(layers: Mapping[str, LayerScheme], kept: Sequence[str]) -> dict[str, Any]:
-    """The config for the MXFP4 `layers`, beside which the layers in `kept` are unquantized."""
+def write_config(contents: Contents) -> dict[str, Any]:
+    layers, ignore = contents.layers, list(contents.unquantized)
     per_block = any(s.transform and s.transform.kind == "per_block" for s in layers.values())
     stored_as = PER_BLOCK_FORMAT if per_block else PLAIN_FORMAT
-    ignore = _spell(kept)
 
     def targets(names: list[str]) -> list[str]:
-        return ["Linear"] if len(names) == len(layers) else _spell(names)
+        return ["Linear"] if len(names) == len(layers) else names
 
     groups = [
         {
@@ -179,10 +181,12 @@ def write_config(layers: Mapping[str, LayerScheme], kept: Sequence[str]) -> dict
     return {
         "quant_method": CompressedTensors.method,
         "format": stored_as,
-        "quantization_status": "compressed",
+        "quantization_status": "compressed"
+        if contents.stock_can_load and not transforms
+        else _GUARD,
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": ignore,
-        "kv_cache_scheme": None,
+        "kv_cache_scheme": contents.kv_cache,
         "transform_config": {"config_groups": named} if named else {},
     }
 
@@ -208,17 +212,3 @@ def _transform(transform: InputTransform, targets: list[str], ignore: list[str])
     if transform.kind == "per_block":
         return {"type": "per-block", "version": 1, **common}
     return {"type": "hadamard", "randomize": False, "precision": "torch.float64", **common}
-
-
-def _spell(names: Sequence[str]) -> list[str]:
-    """`names` in a form that survives the prefixes which loaders give to multimodal models."""
-    spelled = []
-    for name in names:
-        if tower := TOWER.search(name):
-            spelled.append(rf"re:(.*\.)?{tower[1]}(\.|$)")
-        elif "language_model." in name:
-            inner = name.partition("language_model.")[2].removeprefix("model.")
-            spelled += [name, rf"re:(.*\.)?language_model\.(model\.)?{re.escape(inner)}$"]
-        else:
-            spelled.append(name)
-    return list(dict.fromkeys(spelled))

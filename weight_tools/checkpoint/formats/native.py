@@ -1,12 +1,11 @@
 """The formats in which model makers publish: FP8, and gpt-oss's MXFP4 experts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from weight_tools.checkpoint.names import EXPERT
-from weight_tools.checkpoint.scheme import LayerScheme, Scheme, unsupported
+from weight_tools.checkpoint.scheme import Contents, LayerScheme, Scheme, unsupported
 
 
 class _Fp8Config(BaseModel):
@@ -14,30 +13,27 @@ class _Fp8Config(BaseModel):
     expert_dtype: str | None = None
 
 
-class Fp8(Scheme):
-    """Which layers are FP8 shows in their dtype, so every name gets the same answer."""
+class Uniform(Scheme):
+    """A format with one kind of quantized layer. Which layers those are shows in their dtype."""
 
-    method = "fp8"
+    def __init__(self, method: str, scheme: LayerScheme) -> None:
+        self.method, self.groups, self._scheme = method, [scheme], scheme
 
-    def __init__(self, config: dict[str, Any]) -> None:
-        parsed = _Fp8Config.model_validate(config)
-        if parsed.expert_dtype not in (None, "fp8"):
-            raise unsupported(f"FP8 with {parsed.expert_dtype} experts")
-        self._scheme = LayerScheme("fp8", tile=parsed.weight_block_size)
-
-    def layer(self, name: str) -> LayerScheme:
+    def declared(self, names: Sequence[str]) -> LayerScheme:
         return self._scheme
 
 
-class GptOss(Scheme):
-    """Stacked experts in MXFP4, made for unquantized activations. Nothing else is quantized."""
-
-    method = "gpt-oss"
-    has_mxfp4 = True
-
-    def layer(self, name: str) -> LayerScheme | None:
-        return LayerScheme("mxfp4", "bf16") if EXPERT.match(name) else None
+def fp8(config: dict[str, Any]) -> Scheme:
+    parsed = _Fp8Config.model_validate(config)
+    if parsed.expert_dtype not in (None, "fp8"):
+        raise unsupported(f"FP8 with {parsed.expert_dtype} experts")
+    return Uniform("fp8", LayerScheme("fp8", tile=parsed.weight_block_size))
 
 
-def write_gpt_oss_config(layers: Mapping[str, LayerScheme], kept: Sequence[str]) -> dict[str, Any]:
-    return {"quant_method": "mxfp4", "modules_to_not_convert": list(kept)}
+def gpt_oss() -> Scheme:
+    """Stacked experts in MXFP4, made for unquantized activations."""
+    return Uniform("gpt-oss", LayerScheme("mxfp4", "bf16"))
+
+
+def write_gpt_oss_config(contents: Contents) -> dict[str, Any]:
+    return {"quant_method": "mxfp4", "modules_to_not_convert": list(contents.unquantized)}

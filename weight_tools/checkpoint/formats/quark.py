@@ -1,14 +1,13 @@
 """AMD Quark's `quantization_config`, read and written."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from weight_tools.checkpoint.names import NameMap, NameSet
 from weight_tools.checkpoint.scheme import (
+    Contents,
     InputTransform,
     LayerScheme,
     Scheme,
@@ -17,6 +16,7 @@ from weight_tools.checkpoint.scheme import (
     unsupported,
 )
 from weight_tools.codec import BLOCK
+from weight_tools.patterns import NameMap, NameSet
 
 _ROTATION = ".input_rotation"
 
@@ -67,17 +67,14 @@ class Quark(Scheme):
             for pattern, layer in (parsed.layer_quant_config or {}).items()
         }
         self._overrides = NameMap(overrides)
-        schemes = self._default, *overrides.values()
-        self.has_mxfp4 = any(scheme and scheme.weights == "mxfp4" for scheme in schemes)
+        self.groups = [scheme for scheme in (self._default, *overrides.values()) if scheme]
         self._rotations = _rotations(parsed, shapes)
 
-    def layer(self, name: str) -> LayerScheme | None:
-        scheme = None if name in self._exclude else self._overrides.get(name, self._default)
-        if name not in self._rotations:
-            return scheme
-        if scheme is None or scheme.weights != "mxfp4":
-            raise unsupported(f"an input rotation on {name}, whose weight is not MXFP4")
-        return replace(scheme, transform=self._rotations[name])
+    def declared(self, names: Sequence[str]) -> LayerScheme | None:
+        return None if self._exclude.has(names) else self._overrides.get(names, self._default)
+
+    def transform(self, names: Sequence[str]) -> InputTransform | None:
+        return self._rotations.get(names[0])
 
 
 def _rotations(config: _Config, shapes: Shapes | None) -> dict[str, InputTransform]:
@@ -118,8 +115,10 @@ def _layer_scheme(layer: _Layer) -> LayerScheme | None:
     return LayerScheme("mxfp4", declared_activations(inputs))
 
 
-def write_config(layers: Mapping[str, LayerScheme], kept: Sequence[str]) -> dict[str, Any]:
-    """The config for the MXFP4 `layers`, beside which the layers in `kept` are unquantized."""
+def write_config(contents: Contents) -> dict[str, Any]:
+    layers = contents.layers
+    if contents.kv_cache and contents.kv_cache.get("strategy") != "tensor":
+        raise ValueError("Quark's format cannot hold KV-cache scales by head: use the default")
     [(usual, _)] = Counter(scheme.activations for scheme in layers.values()).most_common(1)
     return {
         "quant_method": Quark.method,
@@ -135,7 +134,7 @@ def write_config(layers: Mapping[str, LayerScheme], kept: Sequence[str]) -> dict
         "kv_cache_quant_config": {},
         "softmax_quant_spec": None,
         "algo_config": None,
-        "exclude": list(kept),
+        "exclude": list(contents.unquantized),
         "export": {
             "weight_format": "real_quantized",
             "pack_method": "reorder",

@@ -3,11 +3,13 @@ import sys
 
 import pytest
 
-from mxfp4_linear.integrations.vllm.options import COMPILE_KEY, Options, read_options
+from mxfp4_linear.integrations.serving.options import COMPILE_KEY, Options, read_options
 
 
 def test_other_plugins_keys_and_our_own_compile_key_are_left_alone():
-    assert read_options({"torchair_graph_config": {}, COMPILE_KEY: "0"}) == Options()
+    assert (
+        read_options({"torchair_graph_config": {}, "fp8_linear": 1, COMPILE_KEY: "0"}) == Options()
+    )
 
 
 @pytest.mark.parametrize(

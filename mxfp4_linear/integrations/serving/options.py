@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
-from mxfp4_linear.integrations.vllm import NAME
+from mxfp4_linear.integrations.serving import NAME
 from weight_tools.codec import Activations, Rule
 
 # Where we tell vLLM's compile cache what the layers resolved to.
@@ -20,6 +20,7 @@ class Options(BaseModel):
     rule: Rule = "even"
     transform: Literal["none", "hadamard"] = "none"
     ignore: tuple[str, ...] = ()
+    experts: Literal["ours", "vllm"] = "ours"
     table: str | None = None
     fuse: bool = True
 
@@ -28,11 +29,14 @@ class Options(BaseModel):
     def _one_pattern_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    def changed(self) -> set[str]:
+        return set(self.model_dump(exclude_defaults=True))
+
 
 def read_options(additional_config: Any) -> Options:
     sections = additional_config if isinstance(additional_config, dict) else {}
     for key in sections.keys() - {NAME, COMPILE_KEY}:
-        if difflib.get_close_matches(key.lower(), [NAME], cutoff=0.55):
+        if key.lower().startswith("mxfp4") or difflib.get_close_matches(key, [NAME], cutoff=0.85):
             raise ValueError(f"--additional-config has the key {key!r}: did you mean {NAME!r}?")
         if NAME not in sections and key in Options.model_fields:
             raise ValueError(f'--additional-config: write {{"{NAME}": {{"{key}": ...}}}}')
