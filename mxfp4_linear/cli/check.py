@@ -15,6 +15,7 @@ def command(
     tp: options.TensorParallel = 1,
     activations: options.Activations = "auto",
     ignore: options.Ignore = None,
+    transform: options.Transform = "auto",
     json: options.Json = False,
 ) -> None:
     """Tell, without a GPU or the weights, how a model would load and run on a device.
@@ -25,7 +26,9 @@ def command(
     """
     from mxfp4_linear.tools.check import check
 
-    result = check(model, device, tp, activations=activations, ignore=ignore or ())
+    result = check(
+        model, device, tp, activations=activations, ignore=ignore or (), transform=transform
+    )
     if json:
         console.show_json(dataclasses.asdict(result))
     elif result.layers:

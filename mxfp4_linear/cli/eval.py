@@ -18,6 +18,7 @@ def command(
     ] = None,
     activations: options.Activations = "auto",
     rule: options.Rule = "even",
+    transform: options.Transform = "auto",
     windows: options.Windows = 16,
     window_size: options.WindowSize = None,
     device: options.TorchDevice = "auto",
@@ -39,7 +40,7 @@ def command(
             raise ValueError("--plot compares the model with its source: add --reference")
     with console.progress() as progress:
         result = evaluate(
-            model, text, reference=reference, activations=activations, rule=rule,
+            model, text, reference=reference, activations=activations, rule=rule, transform=transform,
             windows=windows, window_size=window_size, device=device, progress=progress,
         )  # fmt: skip
     if json:

@@ -29,3 +29,7 @@ Experts = Annotated[
     list[str] | None,
     Option(help="A layer of routed experts on M tokens. Repeatable.", metavar="M,E,TOP_K,H,I"),
 ]
+Transform = Annotated[
+    str,
+    Option(help="none, hadamard, or wush: fitted at load. auto is wush on an MI355X.", metavar="T"),
+]

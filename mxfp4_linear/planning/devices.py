@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from weight_tools.codec import ACTIVATIONS
+from weight_tools import auto
 from weight_tools.layouts import Layout, aiter, cpu, hopper, plain
 
 
@@ -12,7 +12,7 @@ class Family:
     products: tuple[str, ...]
     module: str  # of its planner in planning/, and of its backend in backends/
     layout: Layout
-    default_activations: str = "bf16"
+    has_scaled_cores: bool = False  # it multiplies quantized activations faster than bf16
     has_one_gemm: bool = False  # every `activations` is multiplied as bf16, so plans carry over
 
 
@@ -20,7 +20,7 @@ PORTABLE = Family(
     "portable", ("a100", "l4", "l40s", "b200", "mi250x"), "portable", plain, has_one_gemm=True
 )
 FAMILIES = (
-    Family("gfx950", ("mi355x", "mi350x"), "gfx950", aiter, default_activations="mxfp4"),
+    Family("gfx950", ("mi355x", "mi350x"), "gfx950", aiter, has_scaled_cores=True),
     Family("gfx942", ("mi300x", "mi325x"), "gfx942", aiter),
     Family("sm90", ("h100", "h200"), "hopper", hopper, has_one_gemm=True),
     Family("cpu", (), "cpu", cpu),
@@ -43,10 +43,5 @@ def architecture_of(name: str) -> str:
 
 
 def resolve_activations(activations: str, family: Family) -> str:
-    if activations == "auto":
-        return family.default_activations
-    if activations not in ACTIVATIONS:
-        raise ValueError(
-            f"unknown activations {activations!r}: choose from auto, {', '.join(ACTIVATIONS)}"
-        )
-    return activations
+    """For a lone layer, to which nothing was fitted."""
+    return auto.resolve(activations, family.has_scaled_cores)

@@ -14,6 +14,7 @@ from mxfp4_linear.integrations.serving.options import Options
 from mxfp4_linear.integrations.serving.ranks import Ranks
 from mxfp4_linear.integrations.serving.shards import LARGEST_TP, Columns
 from mxfp4_linear.integrations.serving.source import require_plain_json
+from mxfp4_linear.integrations.transformers.fitting import require_known, stand_ins
 from mxfp4_linear.integrations.transformers.mapping import open_map
 from mxfp4_linear.nonlinearity import Nonlinearity
 from mxfp4_linear.planning import experts
@@ -63,13 +64,17 @@ def check(
     *,
     activations: str = "auto",
     ignore: Iterable[str] = (),
+    transform: str = "auto",
 ) -> Preflight:
     """What `vllm serve MODEL --quantization mxfp4_linear` would do on `tp` of `device`."""
     family = family_named(device)
     resolve_activations(activations, family)
+    require_known(transform)
     if tp < 1:
         raise ValueError(f"the tensor-parallel size must be at least 1, not {tp}")
-    options = Options.model_validate({"activations": activations, "ignore": ignore})
+    options = Options.model_validate(
+        {"activations": activations, "ignore": ignore, "transform": transform}
+    )
     result = Preflight(False, family.name, tp)
     try:
         layout = open_map(model, weights=False)
@@ -99,6 +104,8 @@ class _Rehearsal:
 
     def run(self) -> None:
         model, result = self.model, self.result
+        self.decisions.fit(lambda: stand_ins(model))
+        result.notes += filter(None, [self.decisions.treatment.note])
         self._judge_ranks()
         for name, parts in model.layers.items():
             if model.is_carried(parts[0]):
@@ -127,6 +134,7 @@ class _Rehearsal:
         (n, k), whole = self.ranks.shape(name, parts, self.tp), parts[0].matrix.k
         ranks = self.tp if k < whole and whole % self.tp == 0 else 1
         shards = [Columns(whole, rank, ranks) for rank in range(ranks)]
+        recipe = shards[0].suited(recipe)
         if objection := shards[0].objection(recipe.transform):
             self.result.problems.append(f"{name} {objection}")
             return

@@ -8,7 +8,8 @@ import torch
 
 from mxfp4_linear.integrations.devices import usable_device
 from mxfp4_linear.integrations.transformers import load_model
-from mxfp4_linear.integrations.transformers.layered import LayeredModel
+from mxfp4_linear.integrations.transformers.fitting import fit_checkpoint, stand_ins
+from mxfp4_linear.integrations.transformers.layered import LayeredModel, obstacle
 from mxfp4_linear.integrations.transformers.mapping import open_map
 from mxfp4_linear.integrations.transformers.records import describe
 from mxfp4_linear.integrations.transformers.sampling import SelfWritten
@@ -43,15 +44,28 @@ def convert(
     JSONL file, a list of texts or chats, or "auto" for text that the model writes itself.
     """
     options, target = conversion.Recipe(**recipe), usable_device(device)
-    calibrator = None
+    layout = open_map(source, weights=not dry_run)
+    calibrator = fit = None
+    if options.transform == "wush" and dry_run:
+        fit = partial(stand_ins, layout)
+    elif options.transform == "wush":
+        fit = partial(fit_checkpoint, layout, target, progress)
+    if (calibration is not None or fit) and (reason := obstacle(layout)):
+        raise ValueError(f"the model cannot be fitted or calibrated: {reason}")
     if calibration is not None:
         text = _calibration_text(source, calibration, windows, window_size, target, progress)
         build = partial(LayeredModel, device=target)
         calibrator = TextCalibrator(text, build, logger.warning, progress)
     return conversion.convert(
-        open_map(source, weights=not dry_run), dest, options,
-        calibrator=calibrator, device=target, dry_run=dry_run, progress=progress,
-    )  # fmt: skip
+        layout,
+        dest,
+        options,
+        calibrator=calibrator,
+        fit=fit,
+        device=target,
+        dry_run=dry_run,
+        progress=progress,
+    )
 
 
 def _calibration_text(

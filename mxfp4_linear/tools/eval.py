@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from mxfp4_linear.integrations.devices import usable_device
-from mxfp4_linear.integrations.transformers.loading import assemble, load_model
+from mxfp4_linear.integrations.transformers.fitting import Treatment
+from mxfp4_linear.integrations.transformers.loading import Loader
 from mxfp4_linear.integrations.transformers.mapping import map_checkpoint
 from mxfp4_linear.integrations.transformers.records import Text
 from mxfp4_linear.integrations.transformers.text import Passage, read_passages, window_length
@@ -46,6 +47,7 @@ def evaluate(
     reference: Location | None = None,
     activations: str = "auto",
     rule: str = "even",
+    transform: str = "auto",
     windows: int = 16,
     window_size: int | None = None,
     device: torch.device | str = "auto",
@@ -54,7 +56,7 @@ def evaluate(
     """Score `model`, through `MXFP4Linear`, on the first windows of `text`.
 
     That is a text or JSONL file, or a list of texts or chats. A chat's answers are what is scored.
-    A `model` that is not MXFP4 is quantized as it loads, and is its own default `reference`.
+    A `model` that is not MXFP4 is quantized as an MI355X would, and is its own default `reference`.
     """
     target = usable_device(device)
     checkpoint = Checkpoint.open(model)
@@ -64,17 +66,16 @@ def evaluate(
     source = None if reference is None else Checkpoint.open(reference)
     if not checkpoint.scheme.has_mxfp4:
         source = source or checkpoint
-        activations = "mxfp4" if activations == "auto" else activations
     if source and source.setting("vocab_size") != checkpoint.setting("vocab_size"):
         raise ValueError("the model and the reference have different vocabularies: name its source")
     # On a GPU, only 16-bit inputs take the kernels that serve.
     dtype = torch.float32 if target.type == "cpu" else torch.bfloat16
-    quantized: Any = load_model(
-        model, target, activations, dtype=dtype, rule=rule, progress=progress
-    )
+    layout = map_checkpoint(checkpoint)
+    treatment = Treatment.choose(layout, activations, transform, scaled_cores=True)
+    quantized: Any = Loader(layout, target, dtype, progress).quantized(treatment, rule)
     if not quantized.can_generate() or quantized.config.is_encoder_decoder:
         raise ValueError(f"{type(quantized).__name__} is not a causal language model")
-    exact = assemble(map_checkpoint(source), {}, target, dtype) if source else None
+    exact = Loader(map_checkpoint(source), target, dtype).unquantized() if source else None
     scores, errors = [], []
     for done, passage in enumerate(passages, 1):
         score, error = _score(quantized, exact, passage, target)

@@ -73,7 +73,7 @@ class TextCalibrator:
         self, model: Model, tokens: Tensor, recipe: Recipe
     ) -> dict[int, dict[Site, str | None]]:
         """Each layer's sites with their activations; None for those to leave unquantized."""
-        usual = recipe.fresh_activations
+        usual = recipe.activations_for(is_fitted=True, any_fitted=True)
         sites: dict[int, list[Site]] = {}
         of_inputs: dict[Site, float] = {}
         of_both: dict[Site, float] = {}

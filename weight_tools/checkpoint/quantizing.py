@@ -4,24 +4,41 @@ import torch
 from torch import Tensor
 
 from weight_tools.checkpoint.matrices import Matrix
-from weight_tools.codec import BLOCK, MXFP4Tensor, block_count, dequantize, quantize, require_finite
+from weight_tools.codec import (
+    BLOCK,
+    MXFP4Tensor,
+    block_count,
+    dequantize,
+    quantize,
+    require_finite,
+    round_activations,
+)
 from weight_tools.transforms import transform_weight
 
 _SAMPLE_ELEMENTS = 1 << 18
+_NOISE_ROWS = 16
 
 
 class ErrorMeter:
-    """A matrix's relative rounding error; of a large one, on evenly spaced rows."""
+    """The relative error of a layer's output on white noise, from evenly spaced rows."""
 
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: Matrix, activations: str) -> None:
         self._step = max(1, matrix.n * matrix.k // _SAMPLE_ELEMENTS)
+        self._activations = activations
         self._lost = self._total = 0.0
 
     def add(self, band: Tensor, q: MXFP4Tensor) -> None:
         exact = band[:: self._step].to(torch.float64, copy=True)
         sample = MXFP4Tensor(q.codes[:: self._step], q.scales[:: self._step], exact.shape)
+        rounded = dequantize(sample, torch.float64)
+        # With exact inputs, the error on white noise is that of the weight.
+        if self._activations != "bf16":
+            seeded = torch.Generator().manual_seed(0)
+            x = torch.randn(_NOISE_ROWS, exact.shape[1], generator=seeded).to(exact.device)
+            exact = exact @ x.double().T
+            rounded = rounded @ round_activations(x, self._activations).double().T
         self._total += exact.norm().item() ** 2
-        self._lost += exact.sub_(dequantize(sample)).norm().item() ** 2
+        self._lost += exact.sub_(rounded).norm().item() ** 2
 
     def result(self) -> float:
         return (self._lost / self._total) ** 0.5 if self._total else 0.0

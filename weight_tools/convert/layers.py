@@ -1,17 +1,18 @@
 """How each chosen matrix becomes an MXFP4 layer: carried over, calibrated or rounded."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from weight_tools.checkpoint.matrices import Matrix
 from weight_tools.checkpoint.quantizing import ErrorMeter, quantize_matrix
 from weight_tools.checkpoint.tensors import LazyTensor, StoredTensor
 from weight_tools.checkpoint.writer import OutputLayer
-from weight_tools.codec import BLOCK, MXFP4Tensor
+from weight_tools.codec import MXFP4Tensor
 from weight_tools.convert.recipe import Recipe
 from weight_tools.model.entries import Entry
 from weight_tools.model.map import ModelMap
@@ -23,6 +24,8 @@ class Calibrated:
     matrices: dict[str, Matrix] = field(default_factory=dict)  # in MXFP4
     errors: dict[str, float] = field(default_factory=dict)
     kept: dict[str, Matrix] = field(default_factory=dict)  # compensated, but not quantized
+    transforms: dict[str, Tensor] = field(default_factory=dict)  # fitted with no text
+    planned: Collection[str] = ()  # in a dry run, the layers that would be calibrated
 
 
 class Calibrator(Protocol):
@@ -45,20 +48,20 @@ def output_layer(
         )
     if matrix.is_mxfp4:
         return carried_layer(matrix, recipe.activations, None)
-    # No server can transform the inputs of experts.
-    rotate = recipe.transform != "none" and not entry.expert
-    matrices = hadamard() if rotate else None
-    if matrices is not None and recipe.transform == "wush":
-        # With nothing to fit them to, as in a dry run, every block's matrix is Hadamard's.
-        matrices = matrices.bfloat16().expand(matrix.k // BLOCK, BLOCK, BLOCK)
+    matrices = calibrated.transforms.get(matrix.name)
+    if matrices is None and recipe.transform == "hadamard" and not entry.expert:
+        matrices = hadamard()  # stock servers cannot transform the inputs of experts
+    is_fitted = matrix.name in calibrated.transforms or matrix.name in calibrated.planned
+    any_fitted = bool(calibrated.matrices or calibrated.transforms or calibrated.planned)
+    activations = recipe.activations_for(is_fitted, any_fitted)
     transform = None if matrices is None else LazyTensor.of(matrices)
 
     def compute() -> tuple[MXFP4Tensor, float]:
-        meter = ErrorMeter(matrix)
+        meter = ErrorMeter(matrix, activations)
         q = quantize_matrix(matrix, recipe.rule, matrices, device, meter)
         return q, meter.result()
 
-    return OutputLayer(matrix.n, matrix.k, recipe.fresh_activations, transform, compute)
+    return OutputLayer(matrix.n, matrix.k, activations, transform, compute)
 
 
 def carried_layer(matrix: Matrix, activations: str, error: float | None) -> OutputLayer:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from weight_tools import auto
 from weight_tools.checkpoint.writer import FORMATS
 from weight_tools.codec import ACTIVATIONS, RULES
 
@@ -17,7 +18,8 @@ _CHOICES = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """`activations="auto"` is what an MXFP4 source declares, and "mxfp4" for any other.
+    """`activations="auto"` is what an MXFP4 source declares, "mxfp4" for layers that are
+    calibrated or get a fitted transform, and weight-only where nothing is fitted.
 
     The shares are of the chosen layers' multiply-adds: that much of the most sensitive ones runs
     with MXFP8 activations, or stays unquantized.
@@ -43,15 +45,15 @@ class Recipe:
         if self.transform != "none" and self.format != "compressed-tensors":
             raise ValueError("transforms are written only in the compressed-tensors format")
 
-    @property
-    def fresh_activations(self) -> str:
-        """For weights that this conversion quantizes."""
-        usual = "bf16" if self.format == "gpt-oss" else "mxfp4"
-        return usual if self.activations == "auto" else self.activations
+    def activations_for(
+        self, is_fitted: bool, any_fitted: bool, declared: str | None = None
+    ) -> str:
+        """One layer's. A conversion that fits any layer is made for a device with scaled cores."""
+        return auto.resolve(self.activations, any_fitted, declared, is_fitted)
 
     @property
     def needs_calibration(self) -> bool:
-        return self.transform == "wush" or bool(self.mxfp8_share or self.unquantized_share)
+        return bool(self.mxfp8_share or self.unquantized_share)
 
     def record(self) -> dict[str, Any]:
         patterns = [self.ignore] if isinstance(self.ignore, str) else self.ignore

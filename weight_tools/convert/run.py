@@ -2,12 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save
+from torch import Tensor
 
 from weight_tools.checkpoint.companions import copy_companions, require_publishable
 from weight_tools.checkpoint.destination import Destination
@@ -19,6 +21,7 @@ from weight_tools.checkpoint.writer import Writer
 from weight_tools.convert.layers import Calibrated, Calibrator, output_layer
 from weight_tools.convert.recipe import Recipe
 from weight_tools.convert.report import Layer, Report, Unquantized, caveats
+from weight_tools.durable import write_whole
 from weight_tools.model.map import ModelMap
 from weight_tools.model.policy import Selection, policy_for, require_alike, require_coverage, select
 from weight_tools.progress import Progress, silent
@@ -33,6 +36,7 @@ def convert(
     recipe: Recipe | None = None,
     *,
     calibrator: Calibrator | None = None,
+    fit: Callable[[], dict[str, Tensor]] | None = None,
     device: torch.device | str = "cpu",
     dry_run: bool = False,
     max_shard_bytes: int = MAX_SHARD_BYTES,
@@ -40,21 +44,29 @@ def convert(
 ) -> Report:
     """Write the checkpoint of `model` to the folder `dest` in MXFP4.
 
-    Calling it again after an interruption resumes. A `dry_run` reads only headers.
+    Calling it again after an interruption resumes. A `dry_run` reads only headers. `fit`
+    gives the transforms for `transform="wush"` where there is no `calibrator` to fit them.
     """
     files = model.checkpoint.files
     job = _Conversion(model, recipe or Recipe(), calibrator, torch.device(device))
+    if job.recipe.transform == "wush" and not (fit or calibrator):
+        raise ValueError("wush needs a model to run: use mxfp4_linear.tools.convert")
     companions = files.companions()
     require_publishable([files.folder / CONFIG, *companions], files.folder)
     destination = Destination(Path(dest).expanduser(), files.shards)
     if finished := _inspect(destination, job):
         return finished
     if dry_run:
-        return job.report(job.writer(Calibrated()), {})
+        dense = [name for name in job.selection.chosen if not model.entries[name].expert]
+        planned = Calibrated(transforms=fit() if fit else {}, planned=dense if calibrator else ())
+        return job.report(job.writer(planned), {})
     versions = [(stat.st_size, stat.st_mtime_ns) for stat in (s.path.stat() for s in files.shards)]
     request = job.record | {"source": [job.digest, versions], "shard size": max_shard_bytes}
     with destination.claim(request):
-        writer = job.writer(job.calibrate(destination.work))
+        fitted = (
+            job.calibrate(destination.work) if calibrator or not fit else _kept(fit, destination)
+        )
+        writer = job.writer(fitted)
         shards = plan_shards(writer.jobs, max_shard_bytes)
         config = writer.config(files.config, model.contents(writer.schemes), job.record)
         report = job.report(writer, destination.write_shards(shards, progress))
@@ -143,11 +155,20 @@ class _Conversion:
         )
 
 
+def _kept(fit: Callable[[], dict[str, Tensor]], destination: Destination) -> Calibrated:
+    """A resumed run must use the very matrices that its finished layers were made for."""
+    path = destination.work / "transforms"
+    if not path.exists():
+        content = save({name: matrices.clone() for name, matrices in fit().items()})
+        write_whole(path, content, path.with_suffix(".part"))
+    return Calibrated(transforms=load_file(path))
+
+
 def _require_sense(
     checkpoint: Checkpoint, selection: Selection, recipe: Recipe, calibrated: bool
 ) -> None:
     if recipe.needs_calibration and not calibrated:
-        raise ValueError("wush and mixed precision need text to measure on: add --calibration FILE")
+        raise ValueError("mixed precision needs text to measure on: add --calibration auto")
     if checkpoint.scheme.has_mxfp4 and (calibrated or recipe.transform != "none"):
         raise ValueError(
             "the source is already MXFP4, and a transform or calibration would round it twice: "

@@ -1,11 +1,15 @@
 """What becomes of each of a server's layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
 
 from mxfp4_linear.integrations.serving import NAME
 from mxfp4_linear.integrations.serving.options import Options
-from mxfp4_linear.planning.devices import Family, resolve_activations
+from mxfp4_linear.integrations.transformers.fitting import Transforms, Treatment
+from mxfp4_linear.planning.devices import Family
 from weight_tools.checkpoint.scheme import InputTransform
 from weight_tools.codec import BLOCK
 from weight_tools.model import guess, servers
@@ -28,7 +32,7 @@ ABSORBED = "kv_b_proj"
 BY_OPTION = f"the option {NAME}.experts"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recipe:
     """A layer that is ours."""
 
@@ -37,6 +41,8 @@ class Recipe:
     rule: str
     transform: InputTransform | None
     codes: str = "weight"  # the name, under the layer, of the tensor that holds its weight
+    matrices: Tensor | None = None  # of a transform that was fitted at load
+    otherwise: "Recipe | None" = None  # for a shard that would cut that transform's blocks
 
     @property
     def is_packed(self) -> bool:
@@ -58,14 +64,27 @@ class Decisions:
         self.policy = policy_for(model, options.ignore)
         if scheme.method == "gpt-oss":  # its format has no room for attention in MXFP4
             self.policy = replace(self.policy, left_by_source=())
-        elif scheme.has_mxfp4 and (idle := {"rule", "transform"} & options.changed()):
+        elif scheme.has_mxfp4 and options.rule != Options().rule:
             raise ValueError(
-                f"the option {NAME}.{min(idle)} is for weights that are quantized at load, and "
-                "this checkpoint is in MXFP4 already: drop it, or serve the original model"
+                f"the option {NAME}.rule is for weights that are quantized at load, and this "
+                "checkpoint is in MXFP4 already: drop it, or serve the original model"
             )
+        # gpt-oss's attention is still to be rounded, and so can take the shared transform.
+        is_shared = scheme.method == "gpt-oss" and options.transform == "hadamard"
+        self.treatment = (
+            Treatment(options.activations, False, "hadamard")
+            if is_shared
+            else Treatment.choose(
+                model, options.activations, options.transform, family.has_scaled_cores
+            )
+        )
         names = map(str, model.checkpoint.setting("architectures") or ())
         self._shares_keys = bool(model.checkpoint.setting("num_kv_shared_layers"))
         self._reader = next((name for name in names if name.startswith(_READ_WEIGHTS)), None)
+
+    def fit(self, fit: Callable[[], Transforms]) -> None:
+        """Call this first. It runs `fit` if the model's transforms are to be fitted."""
+        self.treatment = self.treatment.with_fit(fit)
 
     def linear(self, layer: str, parts: Sequence[Entry]) -> Recipe | Keep:
         """`parts` are the checkpoint's matrices in `layer`: none, if the map has no such layer."""
@@ -81,7 +100,10 @@ class Decisions:
             require_size(part.name, part.matrix.n, part.matrix.k)
         recipe = self._recipe(layer, parts)
         # Rounded activations would distort the server's copy, and set prefill apart from it.
-        return replace(recipe, activations="bf16") if layer.endswith(ABSORBED) else recipe
+        if layer.endswith(ABSORBED):
+            otherwise = recipe.otherwise and replace(recipe.otherwise, activations="bf16")
+            return replace(recipe, activations="bf16", otherwise=otherwise)
+        return recipe
 
     def experts(self, layer: str, parts: Sequence[Entry]) -> Recipe | Keep:
         """`parts` are all the projections of all the experts of `layer`."""
@@ -155,30 +177,39 @@ class Decisions:
             )
 
     def _recipe(self, layer: str, parts: Sequence[Entry]) -> Recipe:
-        checkpoint, options = self.model.checkpoint, self.options
-        stored = parts[0].matrix.scheme if parts else None
-        declared = stored
+        checkpoint, treatment, rule = self.model.checkpoint, self.treatment, self.options.rule
+        matrix = parts[0].matrix if parts else None
+        origin = matrix.storage if matrix else None
+        if matrix and matrix.scheme and matrix.is_mxfp4:
+            activations = treatment.activations(matrix.scheme.activations)
+            codes = matrix.stored.name.rpartition(".")[2]
+            return Recipe(origin, activations, rule, matrix.scheme.transform, codes)
         if not checkpoint.tensors and checkpoint.scheme.has_mxfp4:  # the server makes up weights
-            names = parts[0].spellings if parts else [layer]
-            declared = checkpoint.scheme.stored_as("mxfp4", names)
-        requested: str = options.activations
-        transform = InputTransform("hadamard", BLOCK) if options.transform != "none" else None
-        if declared and declared.weights == "mxfp4":
-            requested = declared.activations if requested == "auto" else requested
-            transform = declared.transform
-        activations = resolve_activations(requested, self.family)
-        if stored is None or stored.weights != "mxfp4":
-            return Recipe(stored.weights if stored else None, activations, options.rule, transform)
-        codes = parts[0].matrix.stored.name.rpartition(".")[2]
-        return Recipe("mxfp4", activations, options.rule, transform, codes)
+            scheme = checkpoint.scheme.stored_as("mxfp4", parts[0].spellings if parts else [layer])
+            return Recipe(None, treatment.activations(scheme.activations), rule, scheme.transform)
+        is_rotated = treatment.transform == "hadamard" and not (parts and parts[0].expert)
+        rotation = InputTransform("hadamard", BLOCK) if is_rotated else None
+        plain = Recipe(origin, treatment.activations(), rule, rotation)
+        fitted = [treatment.fitted.get(part.name) for part in parts]
+        if not fitted or fitted[0] is None or not all(_equal(fitted[0], each) for each in fitted):
+            return plain
+        return replace(
+            plain,
+            activations=treatment.activations(is_fitted=True),
+            transform=InputTransform("per_block", BLOCK),
+            matrices=fitted[0],
+            otherwise=plain if treatment.is_optional else None,
+        )
+
+
+def _equal(one: Tensor, other: Tensor | None) -> bool:
+    return other is not None and torch.equal(one, other)
 
 
 def _require_every_expert(parts: Sequence[Entry]) -> None:
     """Where names were all that the map had to go by, no ledger has counted them."""
     held = {part.expert for part in parts if part.expert}
-    kinds = {(expert.stack, expert.part) for expert in held} | {
-        (e.stack, "down_proj") for e in held
-    }
+    kinds = {(expert.stack, part) for expert in held for part in (expert.part, "down_proj")}
     for number in range(len({expert.number for expert in held})):
         for stack, part in kinds:
             if (stack, number, part) not in held:

@@ -18,7 +18,7 @@ class Options(BaseModel):
 
     activations: Literal["auto", Activations] = "auto"
     rule: Rule = "even"
-    transform: Literal["none", "hadamard"] = "none"
+    transform: Literal["auto", "none", "hadamard", "wush"] = "auto"
     ignore: tuple[str, ...] = ()
     experts: Literal["ours", "vllm"] = "ours"
     table: str | None = None
@@ -28,9 +28,6 @@ class Options(BaseModel):
     @classmethod
     def _one_pattern_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
-
-    def changed(self) -> set[str]:
-        return set(self.model_dump(exclude_defaults=True))
 
 
 def read_options(additional_config: Any) -> Options:

@@ -42,6 +42,10 @@ class Columns(NamedTuple):
     def padding(self) -> tuple[int, int]:
         return self.own.start - self.held.start, self.held.stop - self.own.stop
 
+    def suited(self, recipe: Recipe) -> Recipe:
+        """`recipe`, or what it gives way to where this share cannot take its transform."""
+        return recipe.otherwise if recipe.otherwise and self.objection(recipe.transform) else recipe
+
     def objection(self, transform: InputTransform | None) -> str | None:
         if transform is None or len(self.own) % transform.size == 0:
             return None
@@ -115,6 +119,8 @@ class Shard:
 
     def _transform(self, tensors: dict[str, Tensor]) -> Tensor | None:
         transform, stored = self.recipe.transform, self.stored_transform()
+        if self.recipe.matrices is not None:
+            return self.own_transform(self.recipe.matrices).contiguous()
         if stored is None:
             return None if transform is None else transform.matrices(None)
         by_part = tensors.pop(stored[0])

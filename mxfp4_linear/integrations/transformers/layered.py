@@ -1,11 +1,12 @@
-"""Runs a checkpoint's model with the weights of one decoder layer in memory at a time."""
+"""Runs a model one block at a time, for calibration and for fitting transforms."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mxfp4_linear.integrations.transformers import modules, skeleton
 from mxfp4_linear.integrations.transformers.attention import window_by_window
@@ -14,9 +15,11 @@ from weight_tools.calibration import DecoderLayer
 from weight_tools.model.entries import Entry, Role
 from weight_tools.model.map import ModelMap
 
+Visit = Callable[[DecoderLayer], None]
+
 
 def obstacle(layout: ModelMap) -> str | None:
-    """Why the model cannot be run a layer at a time."""
+    """Why the model cannot be run a block at a time."""
     if not isinstance(layout, TransformersMap):
         return layout.why_guessed
     model = layout.roles.model
@@ -26,83 +29,124 @@ def obstacle(layout: ModelMap) -> str | None:
     return None
 
 
-class LayeredModel:
-    """The `weight_tools.calibration.Model` of a transformers checkpoint."""
+class BlockRunner:
+    """A `weight_tools.calibration.Model`. Its subclasses say where the weights come from."""
 
-    def __init__(self, layout: ModelMap, chosen: Collection[str], device: torch.device) -> None:
-        if reason := obstacle(layout):
-            raise ValueError(f"the model cannot be fitted or calibrated: {reason}")
-        assert isinstance(layout, TransformersMap)
-        self._chosen, self._device, self._dtype = chosen, device, _fast_dtype(device)
-        self._model, empty = skeleton.build(layout, layout.entries, self._dtype)
-        # The base model ends before the head, whose logits would dwarf everything else.
-        prefix = str(self._model.base_model_prefix)
-        self._base = prefix if hasattr(self._model, prefix) else ""
+    def __init__(
+        self, model: Any, layout: TransformersMap, entries: Iterable[Entry], chosen: Collection[str]
+    ) -> None:
+        self._model, self._chosen = model, chosen
         [stack] = layout.roles.blocks
-        self._layers = [f"{stack}.{name}" for name in self._model.get_submodule(stack)._modules]
-        by_layer: dict[str, dict[str, Entry]] = {path: {} for path in self._layers}
-        for entry in empty:
-            numbers = (
-                slot.path.removeprefix(f"{stack}.").partition(".")[0] for slot in entry.slots
-            )
-            homes = [by_layer[path] for n in numbers if (path := f"{stack}.{n}") in by_layer]
-            for home in homes:
-                home[entry.name] = entry
-            # Text never reaches a tower.
-            self._set(entry, loaded=not (homes or entry.role in (Role.HEAD, Role.TOWER)))
-        self._contents = [list(entries.values()) for entries in by_layer.values()]
-        self._model.requires_grad_(False)._apply(self._move)
+        self._blocks = list(model.get_submodule(stack))
+        self._contents: list[dict[str, Entry]] = [{} for _ in self._blocks]
+        for entry in entries:
+            for path, _ in entry.slots:
+                if path.startswith(f"{stack}."):
+                    number = int(path.removeprefix(f"{stack}.").partition(".")[0])
+                    self._contents[number][entry.name] = entry
 
     def __len__(self) -> int:
-        return len(self._layers)
+        return len(self._blocks)
 
-    def sweep(self, tokens: Tensor, visit: Callable[[DecoderLayer], None]) -> None:
-        layers = [self._model.get_submodule(path) for path in self._layers]
-        for index, layer in enumerate(layers):
-            vars(layer)["forward"] = functools.partial(self._step, index, layer, visit)
+    @property
+    def vocabulary(self) -> int:
+        return int(self._model.config.get_text_config().vocab_size)
+
+    def sweep(self, tokens: Tensor, visit: Visit) -> None:
+        # Another library may have put a `forward` of its own on the instance.
+        earlier = [vars(block).get("forward") for block in self._blocks]
+        for index, block in enumerate(self._blocks):
+            vars(block)["forward"] = functools.partial(self._step, index, block.forward, visit)
         try:
             with torch.no_grad():
-                self._model.get_submodule(self._base)(
-                    input_ids=tokens.to(self._device), use_cache=False
-                )
+                # The base model ends before the head, whose logits would dwarf everything else.
+                device = self._model.get_input_embeddings().weight.device
+                self._model.base_model(input_ids=tokens.to(device), use_cache=False)
         finally:
-            for layer in layers:
-                del vars(layer)["forward"]
+            for block, forward in zip(self._blocks, earlier, strict=True):
+                del vars(block)["forward"]
+                if forward:
+                    vars(block)["forward"] = forward
 
-    def _step(
-        self, index: int, layer: nn.Module, visit: Callable[[DecoderLayer], None],
-        /, *args: Any, **kwargs: Any,
-    ) -> Any:  # fmt: skip
-        loaded = [(entry, self._set(entry, loaded=True)) for entry in self._contents[index]]
-        linears = {
-            entry.name: own[0]
-            for entry, own in loaded
-            if entry.name in self._chosen and len(own) == 1 and not entry.expert
-        }
+    def _step(self, index: int, forward: Any, visit: Visit, /, *args: Any, **kwargs: Any) -> Any:
         hidden, latest = args[0] if args else kwargs["hidden_states"], None
-        config: Any = self._model.config
-        is_eager = config.get_text_config()._attn_implementation == "eager"
+        is_eager = self._model.config.get_text_config()._attn_implementation == "eager"
 
         def run() -> Tensor:
             nonlocal latest
-            with window_by_window(layer, len(hidden), is_eager):
-                latest = type(layer).forward(layer, *args, **kwargs)
+            with window_by_window(self._blocks[index], len(hidden), is_eager):
+                latest = forward(*args, **kwargs)
             return latest[0] if isinstance(latest, tuple | list) else latest
 
-        visit(DecoderLayer(index, linears, hidden, run))
-        for entry, _ in loaded:
-            self._set(entry, loaded=False)
+        entries = list(self._contents[index].values())
+        with self._holding(entries):
+            linears = {
+                entry.name: self._model.get_submodule(entry.slots[0].path)
+                for entry in entries
+                if entry.name in self._chosen and len(entry.slots) == 1 and not entry.expert
+            }
+            visit(DecoderLayer(index, linears, hidden, run))
         return latest
 
-    def _set(self, entry: Entry, loaded: bool) -> list[nn.Linear]:
-        matrix, linears = entry.matrix, []
+    def _holding(self, entries: list[Entry]) -> Any:
+        """A context in which the modules of `entries` are nn.Linear, with their weights."""
+        raise NotImplementedError
+
+
+class ResidentModel(BlockRunner):
+    """For a model that is in memory already."""
+
+    def __init__(self, model: Any, layout: ModelMap, chosen: Collection[str]) -> None:
+        assert isinstance(layout, TransformersMap)
+        found = {name: model.get_submodule(layout.entries[name].slots[0].path) for name in chosen}
+        dense = [name for name, m in found.items() if modules.linear_weight(m) is not None]
+        super().__init__(model, layout, (layout.entries[name] for name in dense), chosen)
+
+    @contextmanager
+    def _holding(self, entries: list[Entry]) -> Iterator[None]:
+        own = {e.slots[0].path: self._model.get_submodule(e.slots[0].path) for e in entries}
+        try:
+            for path, module in own.items():
+                weight = modules.linear_weight(module)
+                assert weight is not None
+                self._model.set_submodule(path, modules.dense_linear(weight.data, module.bias))
+            yield
+        finally:
+            for path, module in own.items():
+                self._model.set_submodule(path, module)
+
+
+class LayeredModel(BlockRunner):
+    """For a checkpoint, of which only one block's weights are in memory at a time."""
+
+    def __init__(self, layout: ModelMap, chosen: Collection[str], device: torch.device) -> None:
+        assert isinstance(layout, TransformersMap)
+        self._device, self._dtype = device, _fast_dtype(device)
+        model, empty = skeleton.build(layout, layout.entries, self._dtype)
+        super().__init__(model, layout, empty, chosen)
+        inside = {name for contents in self._contents for name in contents}
+        for entry in empty:
+            # Text never reaches a tower.
+            is_needed = entry.name not in inside and entry.role not in (Role.HEAD, Role.TOWER)
+            self._set(entry, loaded=is_needed)
+        model.requires_grad_(False)._apply(self._move)
+
+    @contextmanager
+    def _holding(self, entries: list[Entry]) -> Iterator[None]:
+        for entry in entries:
+            self._set(entry, loaded=True)
+        yield
+        for entry in entries:
+            self._set(entry, loaded=False)
+
+    def _set(self, entry: Entry, loaded: bool) -> None:
+        matrix = entry.matrix
         weight = matrix.read() if loaded else torch.zeros(())
         weight = weight.to(self._device).to(self._dtype).expand(matrix.n, matrix.k)
         for path, rows in entry.slots:
             bias = self._model.get_submodule(path).bias
-            linears.append(modules.dense_linear(weight[rows.start : rows.stop], bias))
-            modules.replace_module(self._model, path, linears[-1])
-        return linears
+            linear = modules.dense_linear(weight[rows.start : rows.stop], bias)
+            modules.replace_module(self._model, path, linear)
 
     def _move(self, tensor: Tensor) -> Tensor:
         """Like .to(device), which would give hollow weights their full size."""

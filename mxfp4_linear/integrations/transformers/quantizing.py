@@ -1,18 +1,23 @@
 """Quantizes a model that is already in memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from mxfp4_linear import backends
 from mxfp4_linear.integrations.transformers import experts, modules
+from mxfp4_linear.integrations.transformers.fitting import Treatment, fit_in_memory
 from mxfp4_linear.integrations.transformers.mapping import map_model
 from mxfp4_linear.integrations.transformers.saving import make_saveable
 from mxfp4_linear.linear import MXFP4Linear
 from mxfp4_linear.notices import logger
 from weight_tools.codec import require_finite
 from weight_tools.model.entries import Role
+from weight_tools.model.map import ModelMap
 from weight_tools.model.policy import Policy, require_coverage, require_size, select
 from weight_tools.patterns import IgnoreList
 from weight_tools.progress import Progress, silent
@@ -22,6 +27,7 @@ from weight_tools.progress import Progress, silent
 class _Swap:
     path: str
     stack: str | None = None  # the module of experts that must be taken apart to reach it
+    name: str = ""  # of its entry, in a transformers model
 
 
 def quantize_model(
@@ -35,16 +41,20 @@ def quantize_model(
 ) -> nn.Module:
     """Swap the model's linear layers and experts for `MXFP4Linear`, in place. Returns `model`.
 
+    `transform` is "none", "hadamard", matrices, or "wush" to fit one to each block with no text.
     `ignore` takes names, globs and `re:` patterns, and is ["lm_head"] by default. Of a
     transformers model, only the stack of blocks and an untied output head can be chosen.
     """
     if modules.linear_weight(model) is not None:
         raise ValueError("a single layer cannot be swapped in place: use MXFP4Linear.from_linear")
     patterns = IgnoreList(["lm_head"] if ignore is None else ignore)
-    swaps = list(_choose(model, "", patterns))
+    owners: dict[str, tuple[nn.Module, ModelMap]] = {}
+    swaps = list(_choose(model, "", patterns, owners))
     for complaint in patterns.complaints():
         logger.warning(complaint)
     identities = dict(_inspect(model, swaps))
+    fitted = _fit(owners, activations, transform, progress)
+    transform = None if isinstance(transform, str) and transform in ("auto", "wush") else transform
     # Stacks and layers go one at a time, so that each one's memory is free before the next.
     swapped: dict[tuple[int, int], MXFP4Linear] = {}
     for done, (swap, identity) in enumerate(identities.items(), 1):
@@ -52,8 +62,8 @@ def quantize_model(
             modules.replace_module(model, swap.stack, experts.Experts(stacked))
             del stacked
         if identity not in swapped:
-            own = None if swap.stack else transform
-            swapped[identity] = _quantize(model.get_submodule(swap.path), activations, rule, own)
+            own, mode = fitted.get(swap.name, (None if swap.stack else transform, activations))
+            swapped[identity] = _quantize(model.get_submodule(swap.path), mode, rule, own)
         modules.replace_module(model, swap.path, swapped[identity])
         progress("Quantizing", done, len(identities))
     modules.share_transforms(model)
@@ -61,6 +71,30 @@ def quantize_model(
         if isinstance(module, PreTrainedModel):
             make_saveable(module)
     return model
+
+
+def _fit(
+    owners: Mapping[str, tuple[Any, ModelMap]],
+    activations: str,
+    transform: Tensor | str | None,
+    progress: Progress,
+) -> dict[str, tuple[Tensor, str]]:
+    """The transform and activations of each layer that one was fitted to, by its swap's name."""
+    name = "none" if isinstance(transform, Tensor) else transform or "auto"
+    if name == "wush" and not owners:
+        raise ValueError(
+            'transform="wush" runs the model on tokens, so it needs a transformers model'
+        )
+    fitted: dict[str, tuple[Tensor, str]] = {}
+    for prefix, (model, layout) in owners.items():
+        scaled_cores = backends.detect(model.device).has_scaled_cores
+        treatment = Treatment.choose(layout, activations, name, scaled_cores)
+        treatment = treatment.with_fit(partial(fit_in_memory, model, layout, progress))
+        if treatment.note:
+            logger.warning(treatment.note)
+        mode = treatment.activations(is_fitted=True)
+        fitted |= {prefix + key: (matrices, mode) for key, matrices in treatment.fitted.items()}
+    return fitted
 
 
 def _quantize(
@@ -72,20 +106,22 @@ def _quantize(
     return MXFP4Linear.from_linear(linear, activations, rule, transform)
 
 
-def _choose(module: nn.Module, prefix: str, patterns: IgnoreList) -> Iterator[_Swap]:
-    """Outside transformers' models, every linear layer."""
+def _choose(
+    module: nn.Module, prefix: str, patterns: IgnoreList, owners: dict[str, Any]
+) -> Iterator[_Swap]:
+    """Outside transformers' models, every linear layer. Those models are entered in `owners`."""
     if isinstance(module, PreTrainedModel):
-        yield from _choose_by_map(module, prefix, patterns)
+        owners[prefix] = module, map_model(module)
+        yield from _choose_by_map(owners[prefix][1], prefix, patterns)
         return
     for name, child in module._modules.items():
         if child is not None and modules.linear_weight(child) is None:
-            yield from _choose(child, f"{prefix}{name}.", patterns)
+            yield from _choose(child, f"{prefix}{name}.", patterns, owners)
         elif child is not None and not patterns.match(prefix + name):
             yield _Swap(prefix + name)
 
 
-def _choose_by_map(model: nn.Module, prefix: str, patterns: IgnoreList) -> Iterator[_Swap]:
-    layout = map_model(model)
+def _choose_by_map(layout: ModelMap, prefix: str, patterns: IgnoreList) -> Iterator[_Swap]:
     roles = (Role.BLOCK,) if patterns.match("lm_head") else (Role.BLOCK, Role.HEAD)
     selection = select(layout, Policy(patterns, roles=roles, prefix=prefix))
     require_coverage(layout, selection)
@@ -93,7 +129,7 @@ def _choose_by_map(model: nn.Module, prefix: str, patterns: IgnoreList) -> Itera
         logger.info("%s stays unquantized: %s", name, reason)
     for entry in map(layout.entries.__getitem__, selection.chosen):
         for path in (prefix + slot.path for slot in entry.slots):
-            yield _Swap(path, path.rsplit(".", 2)[0] if entry.expert else None)
+            yield _Swap(path, path.rsplit(".", 2)[0] if entry.expert else None, prefix + entry.name)
 
 
 def _inspect(model: nn.Module, swaps: list[_Swap]) -> Iterator[tuple[_Swap, tuple[int, int]]]:

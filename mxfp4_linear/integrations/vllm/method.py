@@ -51,6 +51,7 @@ class MXFP4LinearMethod(LinearMethodBase):
         ranks = input_size // input_size_per_partition
         columns = Columns(input_size, layer.tp_rank if ranks > 1 else 0, ranks)
         n, parts = sum(output_partition_sizes), len(output_partition_sizes)
+        self.recipe = columns.suited(self.recipe)
         self.shard = Shard(layer.prefix, self.recipe, n, parts, columns)
         self.vllm_loader, self.padding = extra["weight_loader"], columns.padding
         for name, matrix in self.shard.matrices(params_dtype).items():

@@ -1,11 +1,13 @@
 """Gives each of a model's layers the method that the decision for it calls for."""
 
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -18,6 +20,7 @@ from mxfp4_linear.integrations.serving.matching import Matcher
 from mxfp4_linear.integrations.serving.options import read_options
 from mxfp4_linear.integrations.serving.source import served_map
 from mxfp4_linear.integrations.serving.stream import Stream, Weights
+from mxfp4_linear.integrations.transformers.fitting import Transforms, fit_checkpoint, stand_ins
 from mxfp4_linear.integrations.vllm import experts, loading, stock_experts
 from mxfp4_linear.integrations.vllm.experts import MXFP4ExpertsMethod
 from mxfp4_linear.integrations.vllm.files import open_checkpoint
@@ -46,7 +49,27 @@ class Router:
         self.matcher, self.stream = Matcher(model), Stream(model, device)
         self._takers: dict[str, Callable[[str, torch.Tensor], None]] = {}
         self.startup = Startup(vllm_config, self.decisions.policy.ignore, device)
+        self.decisions.fit(lambda: self._fit(device))
+        if note := self.decisions.treatment.note:
+            logger.warning("%s: %s", NAME, note)
         loading.install(vllm_config.load_config)
+
+    def _fit(self, device: torch.device) -> Transforms:
+        """On one rank, so that all have the same matrices, whatever machines they are on."""
+        if self.startup.is_dummy:
+            return stand_ins(self._model)
+        group, started, outcome = get_tp_group(), time.monotonic(), None
+        if group.rank_in_group == 0:
+            try:
+                outcome = fit_checkpoint(self._model, device), None
+            except Exception as error:
+                group.broadcast_object(({}, f"{type(error).__name__}: {error}"))
+                raise
+        transforms, failure = group.broadcast_object(outcome)
+        if failure:
+            raise ValueError(f"the first rank could not fit the transforms ({failure})")
+        logger.info("%s: the transforms took %.1f s", NAME, time.monotonic() - started)
+        return dict(transforms)
 
     def method_for(self, layer: torch.nn.Module, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
@@ -60,7 +83,7 @@ class Router:
         return None  # embeddings and heads, which get plain values however they are stored
 
     def await_tensors(self, model: torch.nn.Module) -> None:
-        """Once `model` is built. Some models give their layers prefixes that are not their paths."""
+        """Once `model` is built. In some models, layers' prefixes are not their paths."""
         for path, layer in model.named_modules():
             if layer not in self.startup.linears:
                 continue

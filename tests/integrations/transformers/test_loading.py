@@ -162,7 +162,7 @@ def test_bad_options_are_refused_before_any_download(tmp_path, options, message)
 
 def test_smollm2_converted_equals_smollm2_quantized_at_load(tmp_path):
     convert(checkpoints.SMOLLM2, tmp_path)
-    converted, direct = load_model(tmp_path), load_model(checkpoints.SMOLLM2, "cpu", "mxfp4")
+    converted, direct = load_model(tmp_path), load_model(checkpoints.SMOLLM2)
     assert len(layers_of(converted)) == 210
     ours, theirs = converted.state_dict(), direct.state_dict()
     assert ours.keys() == theirs.keys() and all(torch.equal(ours[n], theirs[n]) for n in ours)

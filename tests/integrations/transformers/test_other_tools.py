@@ -39,8 +39,12 @@ def test_stock_transformers_loads_our_output_and_agrees(tmp_path, architecture):
     assert distance(stock(tmp_path / "dest", auto), weight_only(tmp_path / "dest")) < 1e-4
 
 
-def test_stock_transformers_runs_the_default_recipe(tmp_path):
-    convert(tiny_checkpoint(tmp_path / "source", num_hidden_layers=1), tmp_path / "dest")
+def test_stock_transformers_runs_w4a4(tmp_path):
+    convert(
+        tiny_checkpoint(tmp_path / "source", num_hidden_layers=1),
+        tmp_path / "dest",
+        Recipe("mxfp4"),
+    )
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "dest")
     layer = "model.layers.0.mlp.down_proj"
     checkpoints.log_probabilities(theirs)  # it decompresses on its first run

@@ -223,7 +223,7 @@ def test_quantized_tensors_that_the_config_hides_are_refused(tmp_path, extra, me
     ("options", "message"),
     [
         ({"activations": "int8"}, "unknown activations 'int8'"),
-        ({"transform": "wush"}, "--calibration"),
+        ({"unquantized_share": 0.1}, "--calibration"),
         ({"mxfp8_share": 25}, "fractions"),
         ({"mxfp8_share": 0.2, "activations": "bf16"}, "needs mxfp4 activations"),
         ({"format": "quark", "transform": "hadamard"}, "only in the compressed-tensors"),
