@@ -10,8 +10,8 @@ from torch import nn
 from transformers import TextStreamer
 
 from mxfp4_linear.integrations.transformers import load_model
-from mxfp4_linear.integrations.transformers.architecture import blaming
-from mxfp4_linear.integrations.transformers.text import context_length, load_tokenizer
+from mxfp4_linear.integrations.transformers.text import context_length
+from mxfp4_linear.integrations.transformers.tokenizer import load_tokenizer, render_chat
 from mxfp4_linear.linear import MXFP4Linear
 from weight_tools.checkpoint.files import Location
 from weight_tools.checkpoint.reader import Checkpoint
@@ -93,10 +93,10 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
     if not tokenizer.chat_template:
         return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     chat = [{"role": "user", "content": prompt}]
-    with blaming("the model's chat template fails"):
-        return tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
-        )
+    text = render_chat(tokenizer, chat, add_generation_prompt=True)
+    return tokenizer(
+        text, add_special_tokens=False, return_tensors="pt", return_token_type_ids=False
+    )
 
 
 def _weight_bytes(model: Any, layers: list[MXFP4Linear]) -> tuple[int, int]:

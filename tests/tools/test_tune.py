@@ -10,6 +10,7 @@ import torch
 
 from mxfp4_linear import MXFP4Linear, backends, cli, plan, planning, use_table
 from mxfp4_linear.planning import Problem, devices, experts, tables
+from mxfp4_linear.planning.devices import resolve_activations
 from mxfp4_linear.tools import experts_workload, timing, trials
 from mxfp4_linear.tools.shapes import ExpertsShape, Shape
 from mxfp4_linear.tools.tune import shortlist, tune
@@ -143,5 +144,5 @@ def test_experts_are_tuned_on_both_paths_and_join_the_table(path, device):
     assert {plan.path for plan in result.ranking()} == {"triton_pairs", "triton_grouped"}
     assert len(result.ranking()) == 3 and tables.read_table(path).format_version == 2
     use_table(path)
-    chosen = experts.choose(shape.problem(family.default_activations), family)
+    chosen = experts.choose(shape.problem(resolve_activations("auto", family)), family)
     assert (chosen, chosen.source) == (result.plan, "table")
