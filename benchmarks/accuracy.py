@@ -17,18 +17,19 @@ from mxfp4_linear.tools.convert import convert
 from mxfp4_linear.tools.eval import evaluate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROUNDED = {
-    "w4a4-nearest": {},
-    "w4a8-nearest": {"activations": "mxfp8"},
-    "w4a16-nearest": {"activations": "bf16"},
-}
-CALIBRATED = {
-    "w4a4-hadamard": ({"transform": "hadamard"}, 0.36),
-    "w4a4-wush": ({"transform": "wush"}, 0.25),
+TEXT = {"calibration": "TEXT"}  # stands for the file on the command line
+# Each row's options for `convert`, and its target.
+ROWS = {
+    "w4a4-nearest": ({"activations": "mxfp4"}, None),
+    "w4a8-nearest": ({"activations": "mxfp8"}, None),
+    "default": ({}, 0.38),
+    "w4a4-wush-no-text": ({"transform": "wush"}, 0.40),
+    "w4a4-hadamard": (TEXT | {"transform": "hadamard"}, 0.36),
+    "w4a4-wush": (TEXT | {"transform": "wush"}, 0.25),
     "w4a4-wush-auto": ({"transform": "wush", "calibration": "auto"}, 0.26),
-    "mixed-wush": ({"transform": "wush", "mxfp8_share": 0.25}, 0.19),
-    "w4a8-hadamard": ({"transform": "hadamard", "activations": "mxfp8"}, 0.125),
-    "w4a16-hadamard": ({"transform": "hadamard", "activations": "bf16"}, 0.11),
+    "mixed-wush": (TEXT | {"transform": "wush", "mxfp8_share": 0.25}, 0.19),
+    "w4a8-hadamard": (TEXT | {"transform": "hadamard", "activations": "mxfp8"}, 0.125),
+    "w4a16-hadamard": (TEXT | {"transform": "hadamard", "activations": "bf16"}, 0.11),
 }
 
 
@@ -38,15 +39,17 @@ def main() -> None:
     )
     parser.add_argument("calibration")
     parser.add_argument("test")
-    parser.add_argument("--rows", nargs="+", choices=[*ROUNDED, *CALIBRATED], metavar="ROW")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, metavar="ROW")
     parser.add_argument("--keep", type=Path, help="a folder to leave the checkpoints in")
     args = parser.parse_args()
     missed = []
     with tempfile.TemporaryDirectory() as scratch:
-        for row in args.rows or [*ROUNDED, *CALIBRATED]:
-            options, target = CALIBRATED.get(row) or (ROUNDED[row], None)
+        for row in args.rows or ROWS:
+            options, target = ROWS[row]
+            if TEXT.items() <= options.items():
+                options = options | {"calibration": args.calibration}
             dest, began = Path(args.keep or scratch, row), time.process_time()
-            convert(MODEL, dest, **{"calibration": args.calibration if target else None} | options)
+            convert(MODEL, dest, **options)
             line = {
                 "row": row,
                 "convert_cpu_s": round(time.process_time() - began),

@@ -25,7 +25,7 @@ from weight_tools.checkpoint.shards import Job, Result, plan_shards
 from weight_tools.checkpoint.tensors import Spec
 from weight_tools.progress import silent
 
-TARGET_SPEEDUP = 3
+TARGET_SPEEDUP, TARGET_PEAK_MIB = 3, 600
 HIDDEN, INNER, KEY_VALUE, VOCABULARY = 2048, 8192, 512, 16384
 LAYER = {
     "self_attn.q_proj": (HIDDEN, HIDDEN),
@@ -128,7 +128,7 @@ def main() -> None:
                 print(
                     name, json.dumps({k: round(v, 2) for k, v in results[name].items()}), flush=True
                 )
-    ok = results[OURS]["peak_mib"] < 1024 + (largest >> 20)
+    ok = results[OURS]["peak_mib"] < TARGET_PEAK_MIB
     for key in ("call_s", "process_s") if args.peer_python else ():
         best = min(result[key] for name, result in results.items() if name.startswith(PEER))
         print(f"{key}: {best / results[OURS][key]:.1f} times the faster {PEER} route")

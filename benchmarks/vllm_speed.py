@@ -1,69 +1,68 @@
-"""Our method against stock vLLM's MXFP4 on one GPU: python -m benchmarks.vllm_speed
+"""Engines with our method beside a baseline, on one GPU: python -m benchmarks.vllm_speed [CASE]
 
-Every engine loads the same seeded random MXFP4 weights in Llama-3.1-8B's shape, and is compiled
-with CUDA graphs. They start together, then take turns. Exits with 1 if a target is missed.
+All engines of a case load one checkpoint of seeded random weights, and are compiled with CUDA
+graphs. They start together, then take turns. Exits with 1 if a target is missed.
 """
 
 import argparse
 import itertools
+import os
 import statistics
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
+from benchmarks import random_checkpoints
+from mxfp4_linear.integrations.transformers.fitting import fit_checkpoint
+from mxfp4_linear.integrations.transformers.mapping import open_map
 from tests.integrations.vllm.host import Host
-from tests.integrations.vllm.twins import ct_config
 
-LLAMA_8B = {
-    "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
-    "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
-}  # fmt: skip
-TINY = LLAMA_8B | {
-    "vocab_size": 4096, "hidden_size": 256, "intermediate_size": 512,
-    "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2,
-}  # fmt: skip
-CONTENDERS = {
-    "stock": {"quantization": None},
-    "ours": {},
-    "ours, unfused": {"options": {"fuse": False}},
-}
-# How many times better than stock each figure of "ours" must be.
-TARGETS = {
-    "tokens/s, batch 1": 1.2,
-    "tokens/s, batch 16": 1.15,
-    "TTFT ms": 1,
-    "weights GiB": 1 / 1.03,
-}
 PROMPT_TOKENS = 2048
 LARGEST_GAP = 0.15  # between log-probabilities that spread by about 1: bf16's noise over 32 layers
+FIT_SECONDS = {"fit": 30, "fit, from the cache": 2}
+STOCK = {"quantization": None}
 
 
-def register_seeded_weights(device):
-    from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+@dataclass(frozen=True)
+class Case:
+    model: str
+    format: str | None
+    contenders: dict[str, dict]  # the first is the baseline
+    targets: dict[str, float]  # how many times better than the baseline "ours" must be
 
-    @register_model_loader("seeded")
-    class SeededLoader(DefaultModelLoader):
-        def get_all_weights(self, model_config, model):
-            with torch.device("meta"):
-                shapes = LlamaForCausalLM(model_config.hf_config).state_dict()
-            seeded = {"device": device, "generator": torch.Generator(device).manual_seed(0)}
-            for name, shape in ((name, tensor.shape) for name, tensor in shapes.items()):
-                if name.endswith("proj.weight"):
-                    (n, k), as_bytes = shape, seeded | {"dtype": torch.uint8}
-                    yield f"{name}_packed", torch.randint(256, (n, k // 2), **as_bytes)
-                    yield f"{name}_scale", torch.randint(118, 120, (n, k // 32), **as_bytes)
-                elif len(shape) == 1:
-                    yield name, torch.ones(shape, device=device)
-                else:
-                    spread = shape[1] ** -0.5 if "lm_head" in name else 1
-                    yield name, torch.randn(shape, **seeded) * spread
+
+def targets(batch_1, batch_16):
+    return {"tokens/s, batch 1": batch_1, "tokens/s, batch 16": batch_16, "weights GiB": 1 / 1.03}
+
+
+CASES = {
+    "llama-8b": Case(
+        "llama-8b",
+        "compressed-tensors",
+        {"stock": STOCK, "ours": {}, "ours, unfused": {"options": {"fuse": False}}},
+        targets(1.2, 1.15) | {"TTFT ms": 1},
+    ),
+    "gpt-oss-20b": Case("gpt-oss-20b", "gpt-oss", {"stock": STOCK, "ours": {}}, targets(1.25, 1.1)),
+    "qwen3-30b": Case(
+        "qwen3-30b", "compressed-tensors", {"stock": STOCK, "ours": {}}, targets(1.25, 1.1)
+    ),
+    "fitted": Case(
+        "llama-8b",
+        None,
+        {
+            "no transform": {"options": {"activations": "mxfp4"}},
+            "ours": {"options": {"activations": "mxfp4", "transform": "wush"}},
+        },
+        {"tokens/s, batch 16": 0.9},
+    ),
+}
 
 
 def generate(llm, batch, prompt_tokens, new_tokens, **settings):
@@ -115,68 +114,90 @@ def graph_milliseconds(llm, batch, replays=200):
     return (time.perf_counter() - start) * 1e3 / replays
 
 
-def outputs_match(hosts):
-    got = {name: host.run(log_probabilities) for name, host in hosts.items()}
-    expected, met = got.pop("stock"), True
-    for name, own in got.items():
+def outputs_match(hosts, is_rounding):
+    """Two ways of rounding activations differ by design, so they need only beat the control."""
+    (baseline, expected), *others = [(n, host.run(log_probabilities)) for n, host in hosts.items()]
+    met = True
+    for name, own in others:
         error, control = ((other - expected).abs().max() for other in (own, own.roll(8)))
-        print(f"{name}: log-probabilities within {error:.3f} of stock's (control {control:.2f})")
-        met &= bool(error < LARGEST_GAP < control)
+        print(f"{name}: log-probabilities within {error:.3f} of {baseline} (control {control:.2f})")
+        met &= bool(error < control if is_rounding else error < LARGEST_GAP < control)
     return met
 
 
-def is_fast_enough(hosts, steps):
-    rounds, met = {name: [] for name in hosts}, True
+def is_fast_enough(hosts, case, steps):
+    rounds, met, baseline = {name: [] for name in hosts}, True, next(iter(hosts))
     for _, name in itertools.product(range(3), hosts):
         rounds[name].append(hosts[name].run(measure, steps))
         print(f"{name}:", ", ".join(f"{key} {x:.2f}" for key, x in rounds[name][-1].items()))
-    for (figure, target), name in itertools.product(TARGETS.items(), hosts):
-        own, stock = (statistics.median(r[figure] for r in rounds[n]) for n in (name, "stock"))
-        better = own / stock if figure.startswith("tokens") else stock / own
-        met &= name != "ours" or better >= target
-        print(f"median {figure:<20}{name:<15}{own:9.2f}  {better:.3f}x as good as stock")
+    for figure, name in itertools.product(rounds[baseline][0], hosts):
+        own, other = (statistics.median(r[figure] for r in rounds[n]) for n in (name, baseline))
+        better = own / other if figure.startswith("tokens") else other / own
+        met &= name != "ours" or better >= case.targets.get(figure, 0)
+        print(f"median {figure:<20}{name:<15}{own:9.2f}  {better:.3f}x as good as {baseline}")
     return met
+
+
+def fit_is_fast_enough(checkpoint, device):
+    """What a start pays for the fit: first with an empty cache, then with a full one."""
+    layout, met = open_map(checkpoint), True
+    for label, limit in FIT_SECONDS.items():
+        start = time.perf_counter()
+        fit_checkpoint(layout, torch.device(device))
+        seconds = time.perf_counter() - start
+        print(f"{label}: {seconds:.2f} s")
+        met &= seconds < limit
+    return met
+
+
+def loading_peak(_):
+    return torch.cuda.max_memory_allocated() / 2**30
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", nargs="?", choices=CASES, default="llama-8b")
     parser.add_argument("--rehearse", action="store_true", help="a tiny model on the CPU")
     parser.add_argument("--pause", action="store_true", help="wait for Enter before timing")
     arguments = parser.parse_args()
-    rehearse = arguments.rehearse
-    device = "cpu" if rehearse else "cuda"
-    # Stock vLLM has no MXFP4 on a CPU.
-    contenders = {"stock": CONTENDERS["ours, unfused"], "ours": {}} if rehearse else CONTENDERS
-    folder = Path(tempfile.mkdtemp(prefix="vllm-speed-"))
-    print(f"Logs are in {folder}", file=sys.stderr)
-    LlamaConfig(
-        **(TINY if rehearse else LLAMA_8B), architectures=["LlamaForCausalLM"],
-        max_position_embeddings=8192, quantization_config=ct_config(),
-    ).save_pretrained(folder)  # fmt: skip
+    case, rehearse = CASES[arguments.case], arguments.rehearse
+    device, contenders = "cpu" if rehearse else "cuda", case.contenders
+    settings = random_checkpoints.MODELS[case.model]
+    if rehearse:  # stock vLLM has no MXFP4 on a CPU
+        contenders = {name: {} if own is STOCK else own for name, own in contenders.items()}
+        settings = settings | random_checkpoints.TINY
+    logs = Path(tempfile.mkdtemp(prefix="vllm-speed-"))
+    print(f"Logs are in {logs}", file=sys.stderr)
     engine = {
-        "load_format": "seeded", "dtype": "bfloat16", "enforce_eager": rehearse,
-        "max_model_len": PROMPT_TOKENS + 16, "max_num_batched_tokens": PROMPT_TOKENS,
-        "max_num_seqs": 16, "enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 30,
+        "dtype": "bfloat16",
+        "enforce_eager": rehearse,
+        "max_model_len": PROMPT_TOKENS + 16,
+        "max_num_batched_tokens": PROMPT_TOKENS,
+        "max_num_seqs": 16,
+        "enable_prefix_caching": False,
+        "kv_cache_memory_bytes": 1 << 30,
         "compilation_config": {"cudagraph_capture_sizes": [1, 16]},
-    }  # fmt: skip
-
-    def start(name):
-        hosts[name].call(register_seeded_weights, device)
-        hosts[name].start(folder, **engine, **contenders[name])
-
+    }
     with ExitStack() as stack, ThreadPoolExecutor(len(contenders)) as pool:
-        hosts = {name: Host(folder / f"{name}.log", device) for name in contenders}
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
+        hosts = {name: Host(logs / f"{name}.log", device) for name in contenders}
         for host in hosts.values():
             stack.callback(host.close)
-        list(pool.map(start, contenders))
-        match = outputs_match(hosts)
+        random_checkpoints.write(checkpoint := scratch / "model", settings, case.format, device)
+        met = case.format is not None or fit_is_fast_enough(checkpoint, device)
+        torch.cuda.empty_cache()
+        list(pool.map(lambda n: hosts[n].start(checkpoint, **engine, **contenders[n]), hosts))
+        for name in () if rehearse else hosts:
+            print(f"{name}: at most {hosts[name].run(loading_peak):.2f} GiB, with 1 for the cache")
+        met &= outputs_match(hosts, is_rounding=case.format is None)
         if arguments.pause:
             input("Press Enter when the GPU is free.\n")
-        met = is_fast_enough(hosts, 4 if rehearse else 256)
+        met &= is_fast_enough(hosts, case, 4 if rehearse else 256)
         for batch, name in itertools.product(() if rehearse else (1, 16), hosts):
             milliseconds = hosts[name].run(graph_milliseconds, batch)
             print(f"decode graph alone, batch {batch:<3}{name:<15}{milliseconds:7.3f} ms")
-        return met and match
+        return met
 
 
 if __name__ == "__main__":

@@ -40,9 +40,17 @@ def command(
             raise ValueError("--plot compares the model with its source: add --reference")
     with console.progress() as progress:
         result = evaluate(
-            model, text, reference=reference, activations=activations, rule=rule, transform=transform,
-            windows=windows, window_size=window_size, device=device, progress=progress,
-        )  # fmt: skip
+            model,
+            text,
+            reference=reference,
+            activations=activations,
+            rule=rule,
+            transform=transform,
+            windows=windows,
+            window_size=window_size,
+            device=device,
+            progress=progress,
+        )
     if json:
         console.show_json(dataclasses.asdict(result))
     else:

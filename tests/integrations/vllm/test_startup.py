@@ -1,5 +1,6 @@
 """Compiled, with CUDA graphs and under traffic. `-m slow` rehearses the same steps on the CPU."""
 
+import copy
 import gc
 import random
 from collections import Counter
@@ -9,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests import checkpoints
 from tests.integrations.vllm.test_fusion import COMPILED, median_gap
 from tests.integrations.vllm.test_method import LLAMA, reload
 from tests.integrations.vllm.twins import MISMATCH, decode, gap, our_layers, save_model
@@ -116,7 +118,7 @@ def serve_traffic(llm, count):
 def run_every_token_count(model):
     for name in [name for name in our_layers(model) if name.startswith("0.")]:
         layer = model.get_submodule(f"model.layers.{name}")
-        x = layer.weight.new_zeros(4096, layer.input_size, dtype=torch.bfloat16)
+        x = layer.codes.new_zeros(4096, layer.input_size, dtype=torch.bfloat16)
         for m in range(1, 4097, 1 if x.is_cuda else 500):
             layer(x[:m])
 
@@ -166,3 +168,23 @@ def test_batch_invariant_mode(launch, tmp_path):
     alone = host.run(first_in_a_batch, 0)
     many = 30 if host.device == "cuda" else 8  # the CPU interprets vLLM's invariant kernels
     assert host.run(first_in_a_batch, 3) == alone == host.run(first_in_a_batch, many)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])
+def test_experts_match_their_twin_before_and_after_a_reload(launch, tmp_path, architecture):
+    host = launch()
+    if (host.device, architecture) == ("cpu", "gpt_oss"):
+        pytest.skip("the CPU harness lacks gpt-oss's attention")
+    sizes = {"hidden_size": 256, "head_dim": 64, "max_position_embeddings": 256}
+    model = checkpoints.tiny_model(architecture, **sizes, initializer_range=0.05).float()
+    other = copy.deepcopy(model)
+    for name, parameter in other.named_parameters():
+        if ".experts." in name:
+            parameter.data = parameter.data.roll(1, 0)
+    start(host, checkpoints.save(model, tmp_path / "first"))
+    twin, other_twin = checkpoints.twin(model), checkpoints.twin(other)
+    decoded = host.run(decode)
+    report("gap to the twin", gap(decoded, twin), "control", gap(decoded, other_twin))
+    assert gap(decoded, twin) < GPU_MATCH < MISMATCH < gap(decoded, other_twin)
+    host.run(reload, checkpoints.save(other, tmp_path / "second"))
+    assert gap(host.run(decode), other_twin) < GPU_MATCH
