@@ -45,9 +45,11 @@ def command(
     where = usable_device(device)
     chosen: list[shapes.Shape | shapes.ExpertsShape] = [*map(shapes.parse_shape, shape or ())]
     chosen += map(shapes.parse_experts, experts or ())
+    groups = [(activations, chosen if chosen or model else [*shapes.REFERENCE_SHAPES])]
     if model:
         family = backends.detect(where).name
-        chosen += shapes.model_shapes(model, family, tp, tokens or _MODEL_TOKENS)
+        served = shapes.model_shapes(model, family, tp, tokens or _MODEL_TOKENS, activations)
+        groups += [(each, [*group]) for each, group in served.items()]
     elif tokens or tp > 1:
         raise ValueError("--tokens and --tp apply to a MODEL: name one, or use --shape M,N,K")
     if plot and experts:
@@ -55,13 +57,14 @@ def command(
     if plot:
         outputs.require_drawable(plot)
     use_table(table, shipped_tables)
-    chosen, rows = chosen or [*shapes.REFERENCE_SHAPES], []
+    chosen, rows = [shape for _, group in groups for shape in group], []
     try:
         with console.progress() as progress:
             progress("timing", 0, len(chosen))
-            for row in bench.bench(chosen, where, activations, turns):
-                rows.append(row)
-                progress("timing", len(rows), len(chosen))
+            for each, group in groups:
+                for row in bench.bench(group, where, each, turns):
+                    rows.append(row)
+                    progress("timing", len(rows), len(chosen))
     except Mismatch as error:
         console.say(f"error: wrong result at {chosen[len(rows)]}: {error}. Run `mxfp4 selftest`")
         raise Exit(1) from None

@@ -43,12 +43,18 @@ def command(
     where = usable_device(device)
     chosen: list[shapes.Shape | shapes.ExpertsShape] = [*map(shapes.parse_shape, shape or ())]
     chosen += map(shapes.parse_experts, experts or ())
+    groups = [(activations, chosen)] if chosen else []
     if model:
         counts = [top for top in planning.BUCKETS if top <= planning.bucket(max_tokens)]
-        chosen += shapes.model_shapes(model, backends.detect(where).name, tp, counts)
+        served = shapes.model_shapes(model, backends.detect(where).name, tp, counts, activations)
+        groups += [(each, [*group]) for each, group in served.items()]
     outputs.require_writable(output)
     with console.progress() as progress:
-        results = tune(chosen, output, where, activations, candidates, jobs, progress)
+        results = [
+            result
+            for each, group in groups
+            for result in tune(group, output, where, each, candidates, jobs, progress)
+        ]
 
     for result in results:
         for plan, (_, rejection) in result.trials.items():

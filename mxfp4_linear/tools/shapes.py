@@ -1,5 +1,6 @@
 """The products that `bench` and `tune` work on."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -72,13 +73,20 @@ def _sizes(text: str, count: int, form: str) -> list[int]:
     return [*map(int, sizes)]
 
 
-def model_shapes(model: str, family: str, tp: int, token_counts: Iterable[int]) -> list[Shape]:
-    """Each dense layer that vLLM would build on one of `tp` ranks, at each token count."""
+def model_shapes(
+    model: str, family: str, tp: int, token_counts: Iterable[int], activations: str = "auto"
+) -> dict[str, list[Shape]]:
+    """Each dense layer that vLLM would build on one of `tp` ranks, at each token count.
+
+    They are grouped by the activations that they would be served with.
+    """
     from mxfp4_linear.tools.check import check  # imports transformers
 
-    preflight = check(model, family, tp)
+    preflight = check(model, family, tp, activations=activations)
     if not preflight.ok:
         raise ValueError(f"{model} would not load at --tp {tp}: {preflight.problems[0]}")
-    weights = dict.fromkeys((layer.n, layer.k) for layer in preflight.layers if layer.count == 1)
-    counts = sorted(set(token_counts))
-    return [Shape(m, n, k) for n, k in weights for m in counts]
+    dense = [layer for layer in preflight.layers if layer.count == 1]
+    counts, groups = sorted(set(token_counts)), defaultdict(list)
+    for served, n, k in dict.fromkeys((layer.activations, layer.n, layer.k) for layer in dense):
+        groups[served] += [Shape(m, n, k) for m in counts]
+    return dict(groups)

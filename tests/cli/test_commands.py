@@ -51,7 +51,7 @@ def test_convert_check_and_eval(run, source, tmp_path):
     dest, text = tmp_path / "dest", write_text(tmp_path / "text.txt")
     code, out, err = run("convert", source, dest, "--ignore", "typo", "--ignore", "o_proj")
     assert code == 0 and "'typo' matches no layer" in err
-    assert re.search(r"model.layers.\*.mlp.up_proj +2 +mxfp4 +- +0.1\d\d to 0.1\d\d", out)
+    assert re.search(r"model.layers.\*.mlp.up_proj +2 +bf16 +- +0.1\d\d to 0.1\d\d", out)
     assert re.search(r"Worst: model.layers.\d", out) and "ignored by 'o_proj'" in out
     assert "12 MXFP4 layers" in out
 
@@ -59,7 +59,7 @@ def test_convert_check_and_eval(run, source, tmp_path):
     assert code == 0 and len(json.loads(out)["layers"]) == 14
 
     code, out, _ = run("check", dest, "--device", "h100", "--tp", 2)
-    assert code == 0 and re.search(r"model.layers.\*.mlp.gate_up_proj +2 +128 +64 +mxfp4", out)
+    assert code == 0 and re.search(r"model.layers.\*.mlp.gate_up_proj +2 +128 +64 +bf16", out)
     code, out, err = run("check", dest, "--device", "h100", "--tp", 3, "--json")
     assert code == 1 and json.loads(out)["ok"] is False and "sizes that work" in err
 
@@ -123,5 +123,5 @@ def test_configs_saved_by_notepad_give_the_same_answer(run, source, encoding):
 def test_names_reach_the_terminal_as_text(run, source, tmp_path):
     tensors = tensors_of(source)
     tensors["[bold red]\x1b]0;title\x07[/].weight"] = tensors["lm_head.weight"]
-    code, out, _ = run("convert", rewrite(source, tensors), tmp_path / "dest")
-    assert code == 0 and r"[bold red]\x1b]0;title\x07[/]" in out
+    code, _, err = run("convert", rewrite(source, tensors), tmp_path / "dest")
+    assert code == 1 and r"[bold red]\x1b]0;title\x07[/]" in err

@@ -25,7 +25,7 @@ def parse_arguments(arguments):
     parser = argparse.ArgumentParser(prog="python -m tests.gfx950", description=__doc__)
     for size, meaning in ("m", "tokens"), ("n", "output features"), ("k", "input features"):
         parser.add_argument(size, metavar=size.upper(), type=int, help=meaning)
-    parser.add_argument("--activations", choices=("auto", *ACTIVATIONS), default="auto")
+    parser.add_argument("--activations", choices=("auto", *ACTIVATIONS), help="default: W4A4")
     parser.add_argument("--bias", action="store_true")
     parser.add_argument("--transform", choices=("none", "hadamard"), default="none")
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
@@ -37,7 +37,8 @@ def parse_arguments(arguments):
 
 def run(options):
     sizes, family = (options.m, options.n, options.k), emulated_family(options.device)
-    activations = devices.resolve_activations(options.activations, family)
+    usual = "mxfp4" if family.has_scaled_cores else "auto"
+    activations = devices.resolve_activations(options.activations or usual, family)
     matrix = hadamard() if options.transform == "hadamard" else None
     case = Case(*sizes, activations, options.bias, options.dtype, matrix)
     expected = plan(

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from benchmarks import fit_asm_model
-from mxfp4_linear import plan, planning, use_table
+from mxfp4_linear import planning, use_table
 from mxfp4_linear.planning import Problem, gfx950, tables
 from mxfp4_linear.planning.amd import asm_fit, tiles
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, PREFILL
@@ -15,6 +15,15 @@ from mxfp4_linear.planning.devices import family_named
 from tests.gfx950 import plans, shapes
 
 MI355X = family_named("mi355x")
+
+
+def plan(m, n, k, device="mi355x", activations="mxfp4", **options):
+    return planning.plan(m, n, k, device, activations, **options)
+
+
+def test_a_lone_layer_keeps_8_bit_activations_unless_asked():
+    assert planning.plan(4096, 4096, 4096) == plan(4096, 4096, 4096, activations="mxfp8")
+    assert planning.plan(4096, 4096, 4096) != plan(4096, 4096, 4096)
 
 
 def test_every_real_layer_decodes_in_triton_and_prefills_in_asm():

@@ -16,7 +16,7 @@ def test_real_vllm_layers_load_into_the_layout_and_run_decode_and_asm_prefill(tm
     subprocess.run(command, env=environment, check=True, timeout=900)
     expected = [
         [layer, packed_shape, path, 0]
-        for layer, packed_shape in (("fused_qkv", [768, 384]), ("row_shard", [1024, 384]))
+        for layer, packed_shape in (("fused_qkv", [768, 384]), ("row_shard", [576, 384]))
         for path in ("triton_decode", "aiter_asm")
     ]
     assert json.loads((tmp_path / "results.json").read_text()) == [expected, expected]

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from transformers import LlamaConfig
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
@@ -18,7 +19,8 @@ from tests.gfx950.cases import Case
 from tests.gfx950.emulation import emulated
 
 RANKS, TOKENS = 2, 257
-HEAD, QUERIES, KEYS = 64, 16, 4
+HIDDEN, HEAD, QUERIES, KEYS = 576, 64, 16, 4
+QKV, DOWN = "model.layers.0.self_attn.qkv_proj", "model.layers.0.mlp.down_proj"
 
 
 def checkpoint_weight(case):
@@ -30,8 +32,8 @@ def checkpoint_weight(case):
 def fused_qkv(rank, settings):
     """(the loaded layer, this rank's input, the case that its output must match)"""
     sizes = [HEAD * QUERIES, HEAD * KEYS, HEAD * KEYS]
-    whole = Case(TOKENS, sum(sizes), 576, bias=True)
-    layer = QKVParallelLinear(whole.k, HEAD, QUERIES, KEYS, prefix="attn.qkv_proj", **settings)
+    whole = Case(TOKENS, sum(sizes), HIDDEN, bias=True)
+    layer = QKVParallelLinear(whole.k, HEAD, QUERIES, KEYS, prefix=QKV, **settings)
     for name, tensor in ("weight", checkpoint_weight(whole)), ("bias", whole.bias_values):
         for part, values in zip("qkv", tensor.split(sizes), strict=True):
             parameter = getattr(layer, name)
@@ -42,9 +44,9 @@ def fused_qkv(rank, settings):
 
 def row_shard(rank, settings):
     """Each rank has 660 inputs, so the two share a block."""
-    case = Case(TOKENS, 1000, 1320)
+    case = Case(TOKENS, HIDDEN, 1320)
     layer = RowParallelLinear(
-        case.k, case.n, bias=False, reduce_results=False, prefix="mlp.down_proj", **settings
+        case.k, case.n, bias=False, reduce_results=False, prefix=DOWN, **settings
     )
     layer.weight.weight_loader(layer.weight, checkpoint_weight(case))
     case.x.chunk(RANKS, dim=1)[1 - rank].zero_()
@@ -52,7 +54,10 @@ def row_shard(rank, settings):
 
 
 def run_rank(folder, rank):
-    config = VllmConfig(parallel_config=ParallelConfig(tensor_parallel_size=RANKS))
+    config = VllmConfig(
+        parallel_config=ParallelConfig(tensor_parallel_size=RANKS),
+        additional_config={"mxfp4_linear": {"activations": "mxfp4"}},
+    )
     results = []
     with set_current_vllm_config(config), emulated() as gpu:
         init_distributed_environment(RANKS, rank, f"file://{folder}/ranks", rank, "gloo")
@@ -72,6 +77,10 @@ def run_rank(folder, rank):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
+    LlamaConfig(
+        hidden_size=HIDDEN, head_dim=HEAD, num_attention_heads=QUERIES, num_key_value_heads=KEYS,
+        intermediate_size=1320, num_hidden_layers=1,
+    ).save_pretrained(folder)  # fmt: skip
     with multiprocessing.get_context("fork").Pool(RANKS) as pool:
         by_rank = pool.map(partial(run_rank, folder), range(RANKS), chunksize=1)
     (folder / "results.json").write_text(json.dumps(by_rank))

@@ -50,14 +50,20 @@ def test_only_a_peer_that_is_right_counts(monkeypatch, notices):
 
 def test_the_mi355x_branch_in_emulation():
     with emulated() as gpu:
-        (row,) = bench.bench([Shape(2, 32, 256)], "cpu", turns=1)
+        (row,) = bench.bench([Shape(2, 32, 256)], "cpu", "mxfp4", turns=1)
     assert (row.activations, row.plan.path) == ("mxfp4", "triton_decode")
     assert "read_kernel" in {launch.name for launch in gpu.launches}
 
 
 def test_a_models_shapes_are_those_of_one_rank():
-    shapes = model_shapes("HuggingFaceTB/SmolLM2-135M-Instruct", "sm90", 3, [4])
+    (shapes,) = model_shapes("HuggingFaceTB/SmolLM2-135M-Instruct", "sm90", 3, [4]).values()
     assert set(shapes) == {(4, 320, 576), (4, 576, 192), (4, 1024, 576), (4, 576, 512)}
+
+
+@pytest.mark.parametrize(("asked", "served"), [("auto", "mxfp4"), ("mxfp8", "mxfp8")])
+def test_a_models_shapes_come_with_the_activations_that_it_is_served_with(asked, served):
+    groups = model_shapes("HuggingFaceTB/SmolLM2-135M-Instruct", "gfx950", 1, [4], asked)
+    assert [*groups] == [served]
 
 
 @pytest.mark.parametrize("text", ["4,4", "a,b,c", "0,8,8", "1,8,0", "1,-8,8", "1.5,8,8"])

@@ -2,9 +2,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from mxfp4_linear.tools import convert as tool
 from mxfp4_linear.tools.eval import evaluate
 from tests import checkpoints
-from tests.checkpoints import convert, tiny_checkpoint, write_text
+from tests.checkpoints import tiny_checkpoint, write_text
 
 
 @pytest.fixture
@@ -37,8 +38,8 @@ def test_the_figures_are_those_of_the_twin(source, text):
     assert len(result.error_by_layer) == 2 and min(result.error_by_layer) > 0.01
 
 
-def test_auto_is_mxfp4_and_a_converted_model_scores_the_same(source, text, tmp_path, device):
-    convert(source, tmp_path / "dest")
+def test_auto_is_fitted_mxfp4_and_a_converted_model_scores_the_same(source, text, tmp_path, device):
+    tool.convert(source, tmp_path / "dest", transform="wush", device=device)
     at_load = evaluate(source, text, windows=1, device=device)
     assert (at_load.activations, at_load.window_size, at_load.kl_se) == (["mxfp4"], 128, None)
     assert evaluate(tmp_path / "dest", text, reference=source, windows=1, device=device) == at_load

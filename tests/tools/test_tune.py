@@ -47,13 +47,13 @@ def path(tmp_path):
 def test_survives_bad_plans_writes_a_table_and_resumes(path):
     options = {"candidates": 3, "jobs": 1, "worker_setup": emulate_with_faults}
     with emulated():
-        (result,) = tune([SHAPE], path, "cpu", **options)
-        assert tune([SHAPE, SHAPE._replace(m=3)], path, "cpu", **options) == []
+        (result,) = tune([SHAPE], path, "cpu", "mxfp4", **options)
+        assert tune([SHAPE, SHAPE._replace(m=3)], path, "cpu", "mxfp4", **options) == []
     crashing, wrong, sound = shortlist(Problem(*SHAPE, "mxfp4"), GFX950, 3)
     assert "crashed" in result.trials[crashing].rejection
     assert "wrong" in result.trials[wrong].rejection
     use_table(path)
-    chosen = plan(*SHAPE, "mi355x")
+    chosen = plan(*SHAPE, "mi355x", "mxfp4")
     assert (chosen, chosen.source, chosen.evidence) == (sound, "table", "timed")
     assert plan(*SHAPE, "mi355x", "mxfp8").source == "model"
 

@@ -60,7 +60,9 @@ def map_checkpoint(checkpoint: Checkpoint) -> TransformersMap:
     config = architecture.read_config(checkpoint)
     model = architecture.empty_model(config, checkpoint.dtype)
     if not checkpoint.tensors:
-        return map_model(model, checkpoint.files.config)
+        made_up = map_model(model, checkpoint.files.config)
+        # Weights that a server makes up still follow the config's scheme.
+        return replace(made_up, checkpoint=checkpoint) if checkpoint.scheme.groups else made_up
     is_own_class = type(model).__name__ in (config.architectures or [type(model).__name__])
     is_doubtful = "auto_map" in checkpoint.files.config or not is_own_class
     try:

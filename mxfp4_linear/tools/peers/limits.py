@@ -19,7 +19,7 @@ def bf16(x: Tensor, weight: MXFP4Tensor) -> Iterator[Variant]:
 def read_floor(x: Tensor, weight: MXFP4Tensor) -> Iterator[Variant]:
     packed = torch.cat((weight.codes.flatten(), weight.scales.flatten()))
     words = packed[: len(packed) // 4 * 4].view(torch.int32)
-    if x.is_cpu:
+    if backends.detect(x.device).name == "cpu":
         yield Variant((words,), lambda w: w[0].max().float())
         return
     for block in 1024, 4096, 8192:
@@ -46,7 +46,7 @@ def experts_read_floor(up: MXFP4Tensor, down: MXFP4Tensor) -> ExpertsRun:
     """Reads only the experts that have tokens, in one launch."""
     packed = torch.cat([t.flatten(1) for q in (up, down) for t in (q.codes, q.scales)], dim=1)
     words = packed[:, : packed.shape[1] // 4 * 4].contiguous().view(torch.int32)
-    if words.is_cpu:
+    if backends.detect(words.device).name == "cpu":
         return lambda x, batch: torch.stack([words[i].max() for i in batch.reached]).float()
     return lambda x, batch: _read(words, batch.reached, 4096)
 

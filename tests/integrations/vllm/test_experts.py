@@ -130,7 +130,9 @@ def keep_vllms_method_off_the_gpu():
     package = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"
     module = importlib.import_module(f"{package}.compressed_tensors_moe_w4a4_mxfp4")
     method = module.CompressedTensorsW4A4Mxfp4MoEMethod
+    method = getattr(module, "PackedMxfp4MoEMethod", method)  # its base from vLLM 0.36
     method.process_weights_after_loading = lambda self, layer: None
+    method._select_backend = lambda self: (module.Mxfp4MoeBackend.EMULATION, None)
     for name in [name for name in vars(module) if name.startswith("select_")]:
         setattr(module, name, lambda *_, **__: (None, None))
 
