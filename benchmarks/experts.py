@@ -67,7 +67,7 @@ def call_once_each(sizes: tuple[int, int, int, int], name: str) -> None:
 
 
 def compile_side_by_side(layers: dict[str, tuple[int, int, int, int]], jobs: int) -> None:
-    work = [(sizes, name) for name in (*experts_cuda.ADAPTERS, OURS) for sizes in layers.values()]
+    work = [(sizes, name) for sizes in layers.values() for name in (*experts_cuda.ADAPTERS, OURS)]
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         for job, future in [(job, pool.submit(fill_caches, *job)) for job in work]:
             if error := future.exception():
@@ -83,7 +83,7 @@ def report(name: str, rows: list[Row]) -> None:
     print(name, *cells, sep=" | ", flush=True)
     for row in rows:
         for peer, failure in row.failures.items():
-            print(f"  {peer} is left out at {row.shape.m} tokens: {failure[:150]}")
+            print(f"  {peer} is left out at {row.shape.m} tokens: {failure.splitlines()[0][:80]}")
 
 
 def meets_targets(group: str, rows: list[Row]) -> bool:
@@ -99,7 +99,7 @@ def meets_targets(group: str, rows: list[Row]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--group", choices=LAYERS, action="append", help="both, unless given")
-    parser.add_argument("--jobs", type=int, default=8, help="processes that compile beforehand")
+    parser.add_argument("--jobs", type=int, default=4, help="to compile; up to 13 GiB each")
     parser.add_argument("--json", type=Path, help="append each row to this file")
     options = parser.parse_args()
     groups = {group: LAYERS[group] for group in options.group or LAYERS}

@@ -16,8 +16,10 @@ from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from mxfp4_linear.tools import timing
 from mxfp4_linear.tools.workload import Mismatch
 from weight_tools.codec import BLOCK, MXFP4Tensor, block_count, dequantize
+from weight_tools.layouts.plain import round_up
 
 _LEAST_BATCHES = 12  # one routing alone would favour whichever tile happens to suit it
+_MOST_COPIED_BYTES = 6 << 30  # for each contender
 
 
 class Batch(NamedTuple):
@@ -55,6 +57,8 @@ class ExpertsWorkload:
         )
         self.module = self._build()
         self.family, self.device = self.module.packed.up.spec.target, self.up.codes.device
+        stacks = self.up, self.down
+        self.expert_bytes = sum(stack.codes[0].nbytes + stack.scales[0].nbytes for stack in stacks)
 
     def copy(self) -> MXFP4Experts:
         return self._build()
@@ -102,15 +106,20 @@ class RoutedTokens:
         return experts_op.describe(self.workload.module.packed, len(self.x), top_k, self.x.dtype)
 
     @functools.cached_property
+    def _cold_turn(self) -> int:
+        """After so many calls, the experts that one reached have left the cache."""
+        reached = self.workload.expert_bytes * len(self.last.reached)
+        return timing.copies_needed(reached, self.workload.device)
+
+    @functools.cached_property
     def copies_needed(self) -> int:
-        """Of the weights, so that the experts that a call reaches are cold."""
-        stacks = self.workload.up, self.workload.down
-        each = sum(stack.codes[0].nbytes + stack.scales[0].nbytes for stack in stacks)
-        return timing.copies_needed(each * len(self.last.reached), self.workload.device)
+        """Of the weights. Large stacks make do with fewer, as calls seldom share experts there."""
+        fitting = _MOST_COPIED_BYTES // (self.workload.expert_bytes * self.workload.sizes[0])
+        return min(self._cold_turn, max(fitting, 2))
 
     @functools.cached_property
     def batches(self) -> list[Batch]:
-        count = -(-_LEAST_BATCHES // self.copies_needed) * self.copies_needed
+        count = round_up(max(_LEAST_BATCHES, self._cold_turn), self.copies_needed)
         return [*(self.workload.batch(len(self.x)) for _ in range(count - 1)), self.last]
 
     def calls(self, copies: list[Any], make: Callable[[], Any]) -> list[tuple[Any, Batch]]:

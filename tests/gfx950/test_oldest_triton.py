@@ -16,7 +16,8 @@ MODULES = ("paths", "quantizers", "transforms", "producers", "machine_code")
 @pytest.mark.skipif(triton.__version__ == downloads.OLDEST_TRITON, reason="it is the one in use")
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_under_the_oldest_triton(marks):
-    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in MODULES]
+    modules = (*MODULES, "experts", "large_stack") if marks == "slow" else MODULES
+    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in modules]
     program = (
         f"import sys, pytest, triton; assert triton.__version__ == {downloads.OLDEST_TRITON!r}; "
         "sys.exit(pytest.main(sys.argv[1:]))"
