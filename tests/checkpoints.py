@@ -147,12 +147,13 @@ def twin(model, keep=()):
     for name, weight in result.named_parameters():
         owner = result.get_submodule(name.rpartition(".")[0])
         kind = type(owner).__name__
-        left = ("head", "embed_out", "router", "vision", "projector", *keep)
+        left = ("head", "embed_out", "router", "vision", "projector", ".gate.", *keep)
         if weight.dim() < 2 or name.endswith("bias") or any(word in name for word in left):
             continue
+        is_stack = name.rpartition(".")[0].endswith(".experts") or kind.endswith("ParallelExperts")
         if kind in ("Conv1D", "GptOssExperts", "Llama4TextExperts"):
             weight.data = rounded(weight.mT).mT.contiguous()
-        elif isinstance(owner, torch.nn.Linear) or name.rpartition(".")[0].endswith(".experts"):
+        elif isinstance(owner, torch.nn.Linear) or is_stack:
             weight.data = rounded(weight)
     return result
 

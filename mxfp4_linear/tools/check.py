@@ -13,7 +13,7 @@ from mxfp4_linear.integrations.serving.experts import share
 from mxfp4_linear.integrations.serving.options import Options
 from mxfp4_linear.integrations.serving.ranks import Ranks
 from mxfp4_linear.integrations.serving.shards import LARGEST_TP, Columns
-from mxfp4_linear.integrations.serving.source import require_plain_json
+from mxfp4_linear.integrations.serving.source import require_plain_json, with_servers_experts
 from mxfp4_linear.integrations.transformers.fitting import require_known, stand_ins
 from mxfp4_linear.integrations.transformers.mapping import open_map
 from mxfp4_linear.nonlinearity import Nonlinearity
@@ -77,7 +77,7 @@ def check(
     )
     result = Preflight(False, family.name, tp)
     try:
-        layout = open_map(model, weights=False)
+        layout = with_servers_experts(open_map(model, weights=False))
         require_plain_json(layout.checkpoint.files.folder)
         _Rehearsal(Decisions(layout, options, family), result).run()
     except (ValueError, OSError) as error:

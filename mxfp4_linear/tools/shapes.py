@@ -86,7 +86,7 @@ def model_shapes(
     if not preflight.ok:
         raise ValueError(f"{model} would not load at --tp {tp}: {preflight.problems[0]}")
     dense = [layer for layer in preflight.layers if layer.count == 1]
-    counts, groups = sorted(set(token_counts)), defaultdict(list)
+    counts, groups = sorted(set(token_counts)), defaultdict[str, list[Shape]](list)
     for served, n, k in dict.fromkeys((layer.activations, layer.n, layer.k) for layer in dense):
         groups[served] += [Shape(m, n, k) for m in counts]
     return dict(groups)

@@ -32,7 +32,8 @@ class Stack:
         held = dict(module.named_parameters())
         if not (held.keys() <= _TENSORS and "down_proj" in held and held["down_proj"].dim() == 3):
             return None
-        return cls(held, transposed, not getattr(module, "is_concatenated", True))
+        is_gpt_oss = type(module).__name__ == "GptOssExperts"  # transformers 5.5 does not say
+        return cls(held, transposed, not getattr(module, "is_concatenated", not is_gpt_oss))
 
     def __len__(self) -> int:
         return len(self.tensors["down_proj"])

@@ -85,7 +85,7 @@ class Roles:
         """The modules beside experts that end in a score for each of them, or in a single gate."""
         for path, module in self.modules.items():
             parent, _, leaf = path.rpartition(".")
-            if not (path in self.stacks or leaf == "experts"):
+            if not (path in self.stacks or leaf in ("experts", "input_linear")):
                 continue
             tensors = [p for p in module.parameters() if p.dim() == 3]
             count = len(tensors[0]) if tensors else len(module._modules)

@@ -34,6 +34,11 @@ IN_CI = {
 }
 
 
+def skip_if_its_experts_cannot_be_taken_apart(model):
+    if any(type(module).__name__ == "GraniteMoeParallelExperts" for module in model.modules()):
+        pytest.skip("this transformers can only have Granite's experts quantized by a server")
+
+
 @pytest.mark.parametrize(
     ("architecture", "is_converted", "parallel"),
     [
@@ -46,9 +51,10 @@ def test_it_matches_its_twin(host, tmp_path, architecture, is_converted, paralle
     model = tiny_model(architecture, **settings).float()
     folder = checkpoints.save(model, tmp_path / "source")
     if is_converted:
+        skip_if_its_experts_cannot_be_taken_apart(model)
         convert(folder, folder := tmp_path / "dest", Recipe(activations="bf16"))
     decoded = host.start(folder, **PARALLEL[parallel]).run(decode)
-    control = checkpoints.twin(model, keep=["mlp.experts", "moe.experts"])
+    control = checkpoints.twin(model, keep=["mlp.experts", "moe.experts", "put_linear"])
     assert gap(decoded, checkpoints.twin(model)) < MATCH < MISMATCH / 5 < gap(decoded, control)
 
 
@@ -143,7 +149,9 @@ def stock_parameters(model):
 
 
 def test_vllms_method_gets_experts_whose_names_its_model_does_not_know(host, tmp_path):
-    quantize_model(tiny_model("granitemoe", **MODELS["granitemoe"])).save_pretrained(tmp_path)
+    model = tiny_model("granitemoe", **MODELS["granitemoe"])
+    skip_if_its_experts_cannot_be_taken_apart(model)
+    quantize_model(model).save_pretrained(tmp_path)
     host.call(built.join_ranks, tmp_path / "store")
     host.call(keep_vllms_method_off_the_gpu)
     held = host.call(built.inspect, stock_parameters, tmp_path, {"experts": "vllm"})
