@@ -26,6 +26,7 @@ from tests.integrations.vllm.host import Host
 
 PROMPT_TOKENS = 2048
 LARGEST_GAP = 0.15  # between log-probabilities that spread by about 1: bf16's noise over 32 layers
+MOST_MEMORY = 1.03  # times the baseline's
 FIT_SECONDS = {"fit": 30, "fit, from the cache": 2}
 STOCK = {"quantization": None}
 
@@ -39,7 +40,7 @@ class Case:
 
 
 def targets(batch_1, batch_16):
-    return {"tokens/s, batch 1": batch_1, "tokens/s, batch 16": batch_16, "weights GiB": 1 / 1.03}
+    return {"tokens/s, batch 1": batch_1, "tokens/s, batch 16": batch_16}
 
 
 CASES = {
@@ -80,10 +81,6 @@ def log_probabilities(llm):
     return torch.tensor([step[7].logprob for r in results for step in r.outputs[0].logprobs])
 
 
-def weight_bytes(model):
-    return sum(parameter.untyped_storage().nbytes() for parameter in model.parameters())
-
-
 def measure(llm, steps):
     def seconds(*run):
         start = time.perf_counter()
@@ -96,8 +93,7 @@ def measure(llm, steps):
         for b in (1, 16)
     }
     figures["TTFT ms"] = 1e3 * statistics.median(seconds(1, PROMPT_TOKENS, 1) for _ in range(3))
-    (weights,) = llm.apply_model(weight_bytes)
-    return figures | {"weights GiB": weights / 2**30}
+    return figures
 
 
 def graph_milliseconds(llm, batch, replays=200):
@@ -154,6 +150,14 @@ def loading_peak(_):
     return torch.cuda.max_memory_allocated() / 2**30
 
 
+def memory_fits(hosts):
+    """By the allocator's count: some of vLLM's methods hold weights that are not parameters."""
+    peaks = {name: host.run(loading_peak) for name, host in hosts.items()}
+    for name, peak in peaks.items():
+        print(f"{name}: at most {peak:.2f} GiB, with 1 for the cache")
+    return peaks["ours"] <= MOST_MEMORY * next(iter(peaks.values()))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", nargs="?", choices=CASES, default="llama-8b")
@@ -188,8 +192,7 @@ def main():
         met = case.format is not None or fit_is_fast_enough(checkpoint, device)
         torch.cuda.empty_cache()
         list(pool.map(lambda n: hosts[n].start(checkpoint, **engine, **contenders[n]), hosts))
-        for name in () if rehearse else hosts:
-            print(f"{name}: at most {hosts[name].run(loading_peak):.2f} GiB, with 1 for the cache")
+        met &= rehearse or memory_fits(hosts)
         met &= outputs_match(hosts, is_rounding=case.format is None)
         if arguments.pause:
             input("Press Enter when the GPU is free.\n")

@@ -100,7 +100,7 @@ def _require_agreement(models, report, *preflights):
 
 def _require_stock_right_or_refusing(model_class, folder, expected):
     try:
-        got = outputs(model_class.from_pretrained(folder).float())
+        got = outputs(model_class.from_pretrained(folder, dtype=torch.float32).float())
     except Exception:
         return
     error = ((got - expected).norm() / expected.norm()).item()

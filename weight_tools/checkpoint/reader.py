@@ -11,7 +11,7 @@ import torch
 from weight_tools.checkpoint.files import CONFIG, Files, Location, open_files
 from weight_tools.checkpoint.formats import read_scheme
 from weight_tools.checkpoint.matrices import Matrix, fp8_tile
-from weight_tools.checkpoint.scheme import LayerScheme, unsupported
+from weight_tools.checkpoint.scheme import LayerScheme, declared_dtype, unsupported
 from weight_tools.checkpoint.tensors import StoredTensor
 from weight_tools.codec import BLOCK
 
@@ -111,7 +111,7 @@ class Checkpoint:
         return Matrix(name, stored, self.dtype, range(n), scheme, scale, transform, transposed)
 
     def _model_dtype(self) -> torch.dtype:
-        declared = str(self.setting("dtype") or self.setting("torch_dtype"))
+        declared = declared_dtype(self.files.config)
         floats = [t for t in self.tensors.values() if t.dtype in _FLOATS and "scale" not in t.name]
         usual = max(floats, key=lambda tensor: tensor.nbytes).dtype if floats else torch.bfloat16
         return next((dtype for dtype in _FLOATS if str(dtype) == f"torch.{declared}"), usual)

@@ -131,6 +131,15 @@ def declared_activations(numbers: str | None) -> str:
     return known[numbers]
 
 
+def declared_dtype(config: Mapping[str, Any]) -> str | None:
+    """The model's own dtype. Our record has it where the config names one for other tools' sake."""
+    quantization = config.get("quantization_config")
+    record = quantization.get(RECORD) if isinstance(quantization, dict) else None
+    parts = [part for part in (record, config, config.get("text_config")) if isinstance(part, dict)]
+    found = (part.get(key) for key in ("dtype", "torch_dtype") for part in parts)
+    return next(map(str, filter(None, found)), None)
+
+
 def unsupported(what: str) -> ValueError:
     return ValueError(
         f"the checkpoint uses {what}, which is not supported: "

@@ -16,6 +16,7 @@ from weight_tools.checkpoint.scheme import (
     Contents,
     InputTransform,
     LayerScheme,
+    declared_dtype,
 )
 from weight_tools.checkpoint.shards import Job, Result
 from weight_tools.checkpoint.stacking import is_piece, stack_experts
@@ -79,7 +80,14 @@ class Writer:
         """The `source` config with our `quantization_config`."""
         quantization = _CONFIG_WRITERS[self._format](contents)
         quantization[RECORD] = {"format_version": FORMAT_VERSION, **recipe}
-        return without_quantization(source) | {"quantization_config": quantization}
+        config = without_quantization(source) | {"quantization_config": quantization}
+        if (dtype := declared_dtype(source)) in ("float16", "float32"):
+            # compressed-tensors unpacks to bf16, and a model of any other dtype then cannot run.
+            is_for_stock = quantization.get("quantization_status") == "compressed"
+            config.pop("torch_dtype", None)
+            config["dtype"] = "bfloat16" if is_for_stock else dtype
+            quantization[RECORD]["dtype"] = dtype
+        return config
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:

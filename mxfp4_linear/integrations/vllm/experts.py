@@ -4,6 +4,7 @@ Its tensors are taken from the stream before the model's loader sees them, since
 names its experts in a way of its own. So the layer has no parameters until all have come.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,10 +113,10 @@ class MXFP4ExpertsMethod(FusedMoEMethodBase):
                 f"the new weights of {self.shard.name} need another kernel than the one that vLLM "
                 "has compiled: restart the server to load them"
             )
-        for old, fresh in (self.weights.up, new.up), (self.weights.down, new.down):
-            for name in _HELD:
-                if getattr(old, name) is not None:
-                    getattr(old, name).data.copy_(getattr(fresh, name))
+        for stack, name in itertools.product(("up", "down"), _HELD):
+            if (held := getattr(getattr(self.weights, stack), name)) is not None:
+                held.data.copy_(getattr(getattr(new, stack), name))
+                layer.register_parameter(f"{stack}_{name}", held)  # vLLM 0.22 does not put it back
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.startup.is_dummy and self.weights is None and not self.is_idle:

@@ -39,6 +39,15 @@ def test_stock_transformers_loads_our_output_and_agrees(tmp_path, architecture):
     assert distance(stock(tmp_path / "dest", auto), weight_only(tmp_path / "dest")) < 1e-4
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_stock_transformers_runs_a_model_of_any_dtype_and_we_keep_its_own(tmp_path, dtype):
+    source = checkpoints.save(checkpoints.tiny_model("llama").to(dtype), tmp_path / "source")
+    convert(source, tmp_path / "dest")
+    ours = load_model(tmp_path / "dest")
+    assert ours.dtype == dtype
+    assert distance(AutoModelForCausalLM.from_pretrained(tmp_path / "dest"), ours) < 0.1
+
+
 def test_stock_transformers_runs_w4a4(tmp_path):
     convert(
         tiny_checkpoint(tmp_path / "source", num_hidden_layers=1),

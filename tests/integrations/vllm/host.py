@@ -53,6 +53,7 @@ _llm = None  # in the child
 class Host:
     def __init__(self, log_file, device="cpu", shows_log=True, **environment):
         self.device, self._log_file, self._shows_log = device, log_file, shows_log
+        log_file.touch()
         self._defaults = {} if device == "cpu" else {"attention_backend": "TRITON_ATTN"}
         context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
         context.set_forkserver_preload(["tests.integrations.vllm.preload"])
