@@ -127,8 +127,9 @@ def _stock_config(quantization: dict[str, Any]) -> Any:
     from weight_tools.checkpoint.formats.compressed_tensors import PLAIN_FORMAT
 
     scheme, config = read_scheme(quantization, {}), copy.deepcopy(quantization)
+    # Only our layers take transforms. For the rest the checkpoint is a plain one.
+    config.pop("algo_config", None)
     if config.pop("transform_config", None) and scheme.has_mxfp4:
-        # Only our layers take transforms. For the rest the checkpoint is a plain one.
         for section in config, *config["config_groups"].values():
             if (section.get("format") or "").startswith("mxfp4"):
                 section["format"] = PLAIN_FORMAT

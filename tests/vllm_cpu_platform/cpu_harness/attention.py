@@ -2,10 +2,14 @@
 
 import torch
 from vllm.v1.attention.backend import AttentionMetadataBuilder, AttentionType
+from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.cpu_attn import (
     CPUAttentionBackend,
     CPUAttentionBackendImpl,
 )
+
+# It picks among compiled kernels, and in vLLM 0.27 refuses an FP8 cache without AVX-512.
+cpu_attn._get_attn_isa = lambda *_, **__: "vec"
 
 
 def _split(kv_cache):
