@@ -39,7 +39,9 @@ FUNCTIONS = {
         "path block_m block_n block_k split_k warps stages fused source evidence"
     ),
     "mxfp4_linear:use_table": "path shipped",
-    "mxfp4_linear:load_model": "name_or_folder device activations * dtype rule ignore progress",
+    "mxfp4_linear:load_model": (
+        "name_or_folder device activations * dtype rule transform ignore progress"
+    ),
     "mxfp4_linear:quantize_model": "model ignore activations * rule transform progress",
     "mxfp4_linear:save_model": "model save_directory format",
     "mxfp4_linear.tools.convert:convert": (
@@ -48,9 +50,9 @@ FUNCTIONS = {
     "weight_tools.convert:Recipe": (
         "* activations rule transform ignore format mxfp8_share unquantized_share"
     ),
-    "mxfp4_linear.tools.check:check": "model device tp * activations ignore",
+    "mxfp4_linear.tools.check:check": "model device tp * activations ignore transform",
     "mxfp4_linear.tools.eval:evaluate": (
-        "model text * reference activations rule windows window_size device progress"
+        "model text * reference activations rule transform windows window_size device progress"
     ),
     "mxfp4_linear.rows:sum": "x dim keepdim",
     "mxfp4_linear.rows:min": "x dim keepdim",
@@ -67,10 +69,10 @@ COMMANDS = {
         "source dest --activations --rule --transform --calibration --windows --window-size "
         "--mxfp8-share --unquantized-share --ignore --format --device --dry-run --json"
     ),
-    "check": "model --device --tp --activations --ignore --json",
+    "check": "model --device --tp --activations --transform --ignore --json",
     "eval": (
-        "model --text --reference --activations --rule --windows --window-size --device --plot "
-        "--json"
+        "model --text --reference --activations --rule --transform --windows --window-size "
+        "--device --plot --json"
     ),
     "selftest": "--device --activations --report --json",
     "bench": (
