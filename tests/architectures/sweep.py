@@ -91,7 +91,9 @@ def _require_agreement(models, report, *preflights):
     names = {layer.name for layer in report.layers}
     for preflight in preflights:
         assert preflight.ok, preflight.problems
-        left = {name: why for name, why in preflight.unquantized.items() if name in names}
+        reasons = preflight.unquantized  # it names a block's experts as one
+        found = {name: reasons.get(name) or reasons.get(name.rsplit(".", 2)[0]) for name in names}
+        left = {name: why for name, why in found.items() if why}
         # A server may have reasons of its own, and must then give them.
         assert all("server" in why for why in left.values()), f"check leaves {left}"
         sizes = sum(layer.n * layer.k for layer in report.layers if layer.name not in left)
