@@ -139,7 +139,8 @@ class Binding:
         if role == Role.BLOCK and not (linears and is_matrix):
             role = Role.UNKNOWN
         if not is_matrix:
-            if is_bulky(weight):
+            is_buffer = weight.key.rpartition(".")[2] in self.roles.modules[path]._buffers
+            if is_bulky(weight) and not is_buffer:
                 self.others[weight.key] = role
             return
         matrix = self.checkpoint.matrix(weight, [name, *linears], transposed)

@@ -17,10 +17,15 @@ def load_time_mxfp4(layer: Any, prefix: str, activations: str) -> tuple[Any, str
         return None, "this vLLM has no load-time MXFP4"
     from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
     from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
+    from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Static
 
     # vLLM's default is W4A4. Unless that is what was asked for, keep the activations as they are.
-    is_w4a4 = activations == "mxfp4"
-    spec = QuantSpec(weight="mxfp4") if is_w4a4 else QuantSpec(weight="mxfp4", activation=None)
+    if activations == "mxfp4":
+        spec = QuantSpec(weight=kMxfp4Static)
+    else:
+        spec = QuantSpec(weight="mxfp4", activation=None)
+    if spec.weight != kMxfp4Static:  # as in vLLM 0.32, which reads that None as its default too
+        return None, "this vLLM's load-time MXFP4 would round activations to 4 bits"
     config = OnlineQuantizationConfig(QuantizationConfigArgs(moe=spec))
     try:
         method = config.get_quant_method(layer, prefix)
