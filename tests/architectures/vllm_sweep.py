@@ -26,6 +26,7 @@ from tests.integrations.vllm.host import Host
 LEAST_AGREEING = 30
 # Where vLLM's model departs from what transformers' tells us. The values must still be right.
 DEPARTURES = {
+    "axk1": "it holds no second copy of kv_b_proj",
     "beam": "it fuses a gate with q, k and v",
     "gemma3n_text": "it repeats small layers on every rank",
     "gpt_bigcode": "it repeats the layers on every rank",
