@@ -1,7 +1,8 @@
 """A producer (RMSNorm, LayerNorm or SiLU-times-up) and the linear layer after it, as one op.
 
 The producer writes transformed, quantized activations in the form that the device's GEMM takes.
-As in the linear op, the path is chosen inside.
+A norm leaves that to the layer if the transform is wide or differs by block. As in the linear op,
+the path is chosen inside.
 """
 
 import math
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mxfp4_linear import backends, calls, ops, packed, planning, rows
+from mxfp4_linear.backends.base import Runner
 from mxfp4_linear.packed import LayerSpec, PackedWeight
 from mxfp4_linear.planning import Problem, devices
 from mxfp4_linear.registration import define_op
@@ -23,16 +25,20 @@ _Runner = Callable[..., None]
 
 
 def runner(problem: Problem, family: str, producer: str, eps: float, per_block: bool) -> Any:
-    """Two launches on contiguous [m, ...] tensors; None if this GEMM has no form of its own."""
+    """The launches on contiguous [m, ...] tensors; None if this GEMM has no form of its own."""
     target = devices.family_named(family)
     if not 0 < problem.m <= ops.max_rows(problem):
         return None
-    feed = backends.backend_of(target).feed(problem, planning.choose(problem, target))
+    backend, plan = backends.backend_of(target), planning.choose(problem, target)
+    feed = backend.feed(problem, plan)
     if feed is None:
         return None
-    from mxfp4_linear.backends.rows import producer as make  # imports Triton
+    from mxfp4_linear.backends import rows as launches  # imports Triton
 
-    produce = make(problem, feed, producer, eps, per_block)
+    if not launches.can_produce(problem, producer, per_block):
+        normalize = launches.normalizer(problem, producer, eps, feed.pdl)
+        return _one_after_another(normalize, backend.runner(problem, plan))
+    produce = launches.producer(problem, feed, producer, eps, per_block)
 
     def run(
         x: Tensor, other: Tensor | None, norm_weight: Tensor | None, norm_bias: Tensor | None,
@@ -43,6 +49,15 @@ def runner(problem: Problem, family: str, producer: str, eps: float, per_block: 
         other = x[:, problem.k :] if producer == SILU_MUL else other
         produce(x, other, norm_weight, norm_bias, summed, weight.transform, *buffers)
         feed.gemm(activations, weight.codes, weight.scales, weight.bias, out)
+
+    return run
+
+
+def _one_after_another(normalize: Callable[..., None], multiply: Runner) -> _Runner:
+    def run(x: Tensor, *operands: Any) -> None:
+        *of_norm, weight, out = operands
+        normalize(x, *of_norm, normalized := torch.empty_like(x))
+        multiply(normalized, weight, out)
 
     return run
 

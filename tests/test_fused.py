@@ -25,8 +25,16 @@ CASES = [
     ("silu_mul", False, 14336, "mxfp4", "bfloat16", None),
     ("silu_mul", False, 3696, "bf16", "float16", None),
     ("silu_mul", False, 1184, "mxfp8", "bfloat16", "per block"),
+    ("silu_mul", False, 640, "mxfp8", "float16", "wide"),
 ]
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+
+
+def takes_one_kernel(case):
+    return case[0] == "silu_mul" or case[-1] not in ("per block", "wide")
+
+
+each_fused_case = pytest.mark.parametrize("case", [*filter(takes_one_kernel, CASES)], ids=str)
 
 
 def operands(case, m, device="cpu"):
@@ -120,7 +128,7 @@ class TestWhatTheGemmIsGiven:
         assert not values[:, k:].any()
         return values[:, :k]
 
-    @each_case
+    @each_fused_case
     def test_matches_the_twin(self, device, case):
         if INTERPRETED:  # which cannot round to bf16 or multiply it
             case = *case[:4], case[4].replace("bfloat", "float"), case[5]
@@ -158,7 +166,7 @@ class TestWithoutAGpu:
         command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "not gpu", __file__]
         subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
-    @each_case
+    @each_fused_case
     def test_hopper_gets_one_producer_for_all_m_and_it_does_not_spill(self, case):
         from mxfp4_linear.backends import backend_of
         from mxfp4_linear.backends import rows as launches

@@ -35,7 +35,8 @@ from weight_tools.layouts import Layout
 Project = Callable[..., None]
 
 _SORT_BLOCK, _SORT_WARPS = 2048, 8
-_LEAST_COUNTS = 64  # a histogram has a bin for each lane, or more
+# Counts are a product of at least 16 by 16, whose operands must fit in shared memory.
+_LEAST_COUNTS, _MOST_COUNTED_AT_ONCE = 256, 512
 _MIX_BLOCK = 1024
 
 
@@ -86,7 +87,7 @@ def _sorter(
     shared = {"ROUTING": problem.routing, "num_warps": _SORT_WARPS, **launch_options(pdl)}
     count = Kernel(routing.count_kernel, (experts,), BLOCK=_SORT_BLOCK, **shared)
     shared |= {"BM": block_m, "COUNTS": max(power_of_two(experts), _LEAST_COUNTS)}
-    block = FEW_PAIRS if pairs <= FEW_PAIRS else _SORT_BLOCK
+    block = FEW_PAIRS if pairs <= FEW_PAIRS and experts <= _MOST_COUNTED_AT_ONCE else _SORT_BLOCK
     place = Kernel(routing.place_kernel, (experts,), BLOCK=block, **shared)
 
     def sort(ids: Tensor, expert_map: Tensor | None) -> Tensor:

@@ -31,11 +31,12 @@ Produce = Callable[..., None]
 class _Tile(NamedTuple):
     rows: int
     block: int
+    least_warps: int = 1
     most_warps: int = 8
 
     @property
     def warps(self) -> int:
-        return min(max(self.rows * self.block // 512, 1), self.most_warps)
+        return min(max(self.rows * self.block // 512, self.least_warps), self.most_warps)
 
 
 def reduce(x: Tensor, dim: int, kind: str) -> Tensor:
@@ -70,22 +71,38 @@ def map_rows(
     tile, y = _tile(x), x.new_empty(shape)
     summed = None if other is None or kind == "silu_mul" else torch.empty_like(y)
     weight, bias = (None if t is None else t.contiguous() for t in (weight, bias))
-    kernel, span = _mapper(kind, outer * ceil_div(inner, tile.rows), length, length, tile, tile)
+    kernel, span = _mapper(kind, outer * ceil_div(inner, tile.rows), length, length, tile)
     kernel(x, other, weight, bias, summed, None, y, None, inner, length, *_strides(x), eps, span)
     return y.movedim(-1, dim).contiguous(), summed
+
+
+def can_produce(problem: Problem, kind: str, per_block: bool) -> bool:
+    """Whether `producer` takes this case.
+
+    A norm wants a program for each row, and these matrices want 16 rows each. A program that
+    folded 16 rows itself took 11 us longer on an H100 than a second launch does.
+    """
+    return kind == "silu_mul" or not _shares_matrices(problem, per_block)
+
+
+def normalizer(problem: Problem, kind: str, eps: float, pdl: bool) -> Produce:
+    """f(x, residual, weight, bias, summed, y) is a plain norm of contiguous rows."""
+    m, k = problem.m, problem.k
+    tile = _Tile(1, min(max(power_of_two(k), 512), _CHUNK))
+    kernel, span = _mapper(kind, m, k, k, tile, **launch_options(pdl))
+    return lambda *tensors: kernel(*tensors[:-1], None, tensors[-1], None, m, k, 0, k, 1, eps, span)
 
 
 def producer(problem: Problem, feed: Feed, kind: str, eps: float, per_block: bool) -> Produce:
     """Turns contiguous rows into what `feed` takes. Its kernel is the same for every M."""
     m, k, size = problem.m, problem.k, problem.transform_block
-    if per_block or size > BLOCK:
-        # Rows must share each matrix that is fetched, and the matrix cores want 16 of them.
-        fold, tile = _Tile(16, 512), _Tile(16, 128)
+    if _shares_matrices(problem, per_block):
+        tile = _Tile(16, max(size, 64), least_warps=8 if size > BLOCK else 1)
     else:
         whole = max(power_of_two(feed.width), 512)
-        fold = tile = _Tile(1, 1024 if kind == "silu_mul" else min(whole, _CHUNK))
+        tile = _Tile(1, 1024 if kind == "silu_mul" else min(whole, _CHUNK))
     kernel, span = _mapper(
-        kind, ceil_div(m, tile.rows), k, feed.width, fold, tile,
+        kind, ceil_div(m, tile.rows), k, feed.width, tile,
         K=k, WIDTH=feed.width, ACTIVATIONS=problem.activations, TERMS=feed.terms, G=size,
         PER_BLOCK=per_block, HARDWARE=feed.converts_in_hardware, **launch_options(feed.pdl),
     )  # fmt: skip
@@ -93,8 +110,13 @@ def producer(problem: Problem, feed: Feed, kind: str, eps: float, per_block: boo
     return lambda *tensors: kernel(*tensors, m, k, 0, row_stride, 1, eps, span)
 
 
+def _shares_matrices(problem: Problem, per_block: bool) -> bool:
+    """Whether rows must share each matrix that is fetched. The matrix cores want 16 of them."""
+    return per_block or problem.transform_block > BLOCK
+
+
 def _mapper(
-    kind: str, row_tiles: int, length: int, width: int, fold: _Tile, tile: _Tile, **output: Any
+    kind: str, row_tiles: int, length: int, width: int, tile: _Tile, **output: Any
 ) -> tuple[Kernel, int]:
     """The kernel, and how many blocks each of its programs writes.
 
@@ -105,8 +127,8 @@ def _mapper(
     span = ceil_div(blocks, min(sharers, 2**16 - 1))
     kernel = Kernel(
         map_kernel, (row_tiles, ceil_div(blocks, span)), KIND=kind, ROWS=tile.rows,
-        FOLD_BLOCK=fold.block, BLOCK=tile.block, ONE_CHUNK=max(length, width) <= fold.block,
-        num_warps=fold.warps, num_stages=1, **(_PLAIN | output),
+        BLOCK=tile.block, ONE_CHUNK=max(length, width) <= tile.block,
+        num_warps=tile.warps, num_stages=1, **(_PLAIN | output),
     )  # fmt: skip
     return kernel, span
 

@@ -59,6 +59,21 @@ def count_kernel(
     tl.store(counts_ptr + tl.program_id(0), tl.sum(found))
 
 
+@triton.jit
+def _count_all(experts, COUNTS: tl.constexpr):
+    """[COUNTS / 16, 16]: how often each expert is named.
+
+    That is the product of two one-hot matrices, of the experts' high bits and of their low bits,
+    which the matrix cores make sooner than tl.histogram's atomics do. Warps share the pairs.
+    """
+    by_warp = experts.reshape(8, experts.shape[0] // 8)
+    high = by_warp[:, None, :] >> 4 == tl.arange(0, COUNTS // 16)[None, :, None]
+    low = by_warp[:, :, None] & 15 == tl.arange(0, 16)[None, None, :]
+    ones = tl.full((), 1, tl.bfloat16)
+    zeros = tl.full((), 0, tl.bfloat16)
+    return tl.sum(tl.dot(tl.where(high, ones, zeros), tl.where(low, ones, zeros)), 0).to(tl.int32)
+
+
 @triton.jit(do_not_specialize=["PAIRS"])
 def place_kernel(
     ids_ptr,
@@ -78,12 +93,13 @@ def place_kernel(
     """
     let_next_kernel_start(PDL)
     wait_for_previous_kernel(PDL)
-    expert, others = tl.program_id(0), tl.arange(0, COUNTS)
+    expert = tl.program_id(0)
+    others = tl.arange(0, COUNTS // 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     if counts_ptr is None:
         experts = experts_of(
             ids_ptr, map_ptr, tl.arange(0, BLOCK), tl.arange(0, BLOCK) < PAIRS, ROUTING
         )
-        counts = tl.histogram(tl.maximum(experts, 0), COUNTS, experts >= 0)
+        counts = _count_all(experts, COUNTS)
     else:
         counts = tl.load(counts_ptr + others, others <= expert, 0)
     count = tl.sum(tl.where(others == expert, counts, 0))
@@ -114,7 +130,7 @@ def mix_kernel(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """y [tokens, WIDTH] = the sum over slots of weight * rows [pairs, WIDTH], in slot order.
+    """y [tokens, WIDTH] = the sum over slots of weight * rows [pairs, WIDTH].
 
     A program owns BLOCK columns of one token.
     """
@@ -125,12 +141,15 @@ def mix_kernel(
     columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     TOP_K: tl.constexpr = ROUTING.top_k
-    for slot in tl.static_range(TOP_K):
-        pair = token * TOP_K + slot
-        is_here = experts_of(ids_ptr, map_ptr, pair, True, ROUTING) >= 0
-        row = tl.load(rows_ptr + pair * WIDTH + columns, is_here & (columns < WIDTH), 0.0)
-        row = row.to(tl.float32)
+    SLOTS: tl.constexpr = min(triton.next_power_of_2(TOP_K), 8)  # whose loads fly together
+    for first in tl.static_range(0, TOP_K, SLOTS):
+        slots = first + tl.arange(0, SLOTS)[:, None]
+        pairs = token * TOP_K + slots
+        is_here = experts_of(ids_ptr, map_ptr, pairs, slots < TOP_K, ROUTING) >= 0
+        # Rows that were never written are read too, so that this load need not wait for the ids.
+        rows = tl.load(rows_ptr + pairs * WIDTH + columns, (slots < TOP_K) & (columns < WIDTH), 0.0)
+        rows = rows.to(tl.float32)
         if weights_ptr is not None:
-            row *= tl.where(is_here, tl.load(weights_ptr + pair).to(tl.float32), 0.0)
-        total += row
+            rows *= tl.load(weights_ptr + pairs, slots < TOP_K, 0.0).to(tl.float32)
+        total += tl.sum(tl.where(is_here, rows, 0.0), 0)
     tl.store(y_ptr + token * WIDTH + columns, total, columns < WIDTH)

@@ -11,6 +11,7 @@ import triton.language as tl
 from mxfp4_linear.kernels.amd.quantize import store_quantized
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
 from mxfp4_linear.kernels.staging import store_staged
+from mxfp4_linear.kernels.transform import prefetch_matrices
 
 
 @triton.constexpr_function
@@ -156,7 +157,7 @@ def _map(x, first, second, weight_ptr, bias_ptr, columns, length, eps, KIND: tl.
 def map_kernel(
     x_ptr, other_ptr, weight_ptr, bias_ptr, summed_ptr, transform_ptr, y_ptr, scales_ptr,
     inner, length, outer_stride, row_stride, stride, eps, span,
-    KIND: tl.constexpr, ROWS: tl.constexpr, FOLD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     ONE_CHUNK: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, ACTIVATIONS: tl.constexpr,
     TERMS: tl.constexpr, G: tl.constexpr, PER_BLOCK: tl.constexpr, HARDWARE: tl.constexpr,
     PDL: tl.constexpr,
@@ -167,14 +168,17 @@ def map_kernel(
     the dtype of x, transformed and quantized: into codes beside `scales`, or else into bf16.
     """
     let_next_kernel_start(PDL)
+    if PER_BLOCK and tl.program_id(0) == 0:
+        first_column = tl.program_id(1) * span * BLOCK
+        prefetch_matrices(transform_ptr, first_column, BLOCK, K, G, PER_BLOCK, PDL)
     wait_for_previous_kernel(PDL)
     offsets, rows, exists = _locate(inner, outer_stride, row_stride, ROWS)
     first, second = 0.0, 0.0
     if KIND != "silu_mul":
         first, second, head = _fold(
-            x_ptr, other_ptr, offsets, exists, 0, length, stride, KIND, FOLD_BLOCK, ONE_CHUNK
+            x_ptr, other_ptr, offsets, exists, 0, length, stride, KIND, BLOCK, ONE_CHUNK
         )
-    HELD: tl.constexpr = ONE_CHUNK and FOLD_BLOCK == BLOCK and KIND != "silu_mul"
+    HELD: tl.constexpr = ONE_CHUNK and KIND != "silu_mul"
     for step in range(1 if HELD else span):
         if HELD:
             start = 0

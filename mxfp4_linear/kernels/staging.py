@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from mxfp4_linear.kernels.mx import round_activations, split_bf16
-from mxfp4_linear.kernels.overlap import let_next_kernel_start, prefetch, wait_for_previous_kernel
-from mxfp4_linear.kernels.transform import transform_activations
+from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
+from mxfp4_linear.kernels.transform import prefetch_matrices, transform_activations
 
 
 @triton.jit
@@ -44,10 +44,7 @@ def stage_kernel(
     TILES_K: tl.constexpr = (WIDTH + BK - 1) // BK
     rows = tl.program_id(0) // TILES_K * BM + tl.arange(0, BM)[:, None]
     first_column = tl.program_id(0) % TILES_K * BK
-    if transform_ptr is not None:
-        COUNT: tl.constexpr = K * G if PER_BLOCK else G * G
-        sectors = first_column * G % COUNT + tl.arange(0, BK * G // 8) * 8
-        prefetch(transform_ptr + tl.minimum(sectors, COUNT - 1), PDL)
+    prefetch_matrices(transform_ptr, first_column, BK, K, G, PER_BLOCK, PDL)
     wait_for_previous_kernel(PDL)
     columns = first_column + tl.arange(0, BK)[None, :]
     x = tl.load(x_ptr + rows * K + columns, (rows < M) & (columns < K), 0.0)

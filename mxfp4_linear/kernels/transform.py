@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from mxfp4_linear.kernels.mx import split_bf16
+from mxfp4_linear.kernels.overlap import prefetch
 
 
 @triton.constexpr_function
@@ -33,6 +34,18 @@ def _exact_dot(a, b):
                     if i + j == 3 - order:
                         acc = tl.dot(a_terms[i], b_terms[j], acc)
     return acc
+
+
+@triton.jit
+def prefetch_matrices(
+    matrices_ptr, first_column, COLUMNS: tl.constexpr,
+    K: tl.constexpr, G: tl.constexpr, PER_BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Ask L2 for the matrices of some columns, which a model last read a whole step ago."""
+    if matrices_ptr is not None:
+        COUNT: tl.constexpr = K * G if PER_BLOCK else G * G
+        sectors = first_column * G % COUNT + tl.arange(0, min(COLUMNS * G // 16, 1024)) * 16
+        prefetch(matrices_ptr + tl.minimum(sectors, COUNT - 1), PDL)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from mxfp4_linear.planning.devices import family_named
 from tests.gfx950.cases import Case
 from tests.gfx950.emulation import emulated
 from tests.gfx950.test_quantizers import assert_same_bits, every_value, unpack
-from tests.test_fused import CASES, EPS, operands, produce
+from tests.test_fused import CASES, EPS, operands, produce, takes_one_kernel
 
 IN_CI = {("gfx950", 2), ("gfx950", 3), ("gfx950", 7), ("gfx950", 10), ("gfx942", 1)}
 
@@ -32,7 +32,7 @@ def run_fused(layer, producer, tensors):
     ],
     ids=str,
 )
-def test_a_producer_and_its_gemm_match_the_twin_in_two_launches(arch, case):
+def test_a_producer_and_its_gemm_match_the_twin(arch, case):
     producer, _, k, activations, dtype, _ = case
     tensors, transform = operands(case, 19)
     made, expected_sum = produce(row_reference.map_rows, producer, *tensors)
@@ -44,6 +44,8 @@ def test_a_producer_and_its_gemm_match_the_twin_in_two_launches(arch, case):
         gpu.launches.clear()
         y, summed = run_fused(layer, producer, tensors)
     names = [launch.name for launch in gpu.launches if launch.name != "sum_splits_kernel"]
+    if not takes_one_kernel(case):
+        names = [name for name in names if name not in ("quantize_kernel", "stage_kernel")]
     assert names == ["map_kernel", "gemm_kernel"] and not spilling(gpu)
     assert expected_sum is None or torch.equal(summed, expected_sum)
     # A statistic summed in another order can flip a rare rounding, and with it a whole row.
