@@ -13,14 +13,14 @@ from mxfp4_linear.integrations.serving.experts import share
 from mxfp4_linear.integrations.serving.options import Options
 from mxfp4_linear.integrations.serving.ranks import Ranks
 from mxfp4_linear.integrations.serving.shards import LARGEST_TP, Columns
-from mxfp4_linear.integrations.serving.source import require_plain_json, with_servers_experts
+from mxfp4_linear.integrations.serving.source import require_plain_json, served_map
 from mxfp4_linear.integrations.transformers.fitting import require_known, stand_ins
-from mxfp4_linear.integrations.transformers.mapping import open_map
 from mxfp4_linear.nonlinearity import Nonlinearity
 from mxfp4_linear.planning import experts
 from mxfp4_linear.planning.devices import Family, architecture_of, family_named, resolve_activations
 from mxfp4_linear.planning.experts_problem import ExpertsProblem, Routing
 from weight_tools.checkpoint.files import Location
+from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.codec import BLOCK, MXFP4Tensor, block_count
 from weight_tools.model.entries import Entry
 from weight_tools.model.map import ModelMap
@@ -77,7 +77,8 @@ def check(
     )
     result = Preflight(False, family.name, tp)
     try:
-        layout = with_servers_experts(open_map(model, weights=False))
+        checkpoint = Checkpoint.open(model, weights=False)
+        layout = served_map(checkpoint, generates=True, must_balance=True)
         require_plain_json(layout.checkpoint.files.folder)
         _Rehearsal(Decisions(layout, options, family), result).run()
     except (ValueError, OSError) as error:

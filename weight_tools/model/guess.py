@@ -27,6 +27,7 @@ _LINEAR = re.compile(
     r"|[qkvo]|qkv|\w+_lin|[cq]_attn|query|key|value|query_key_value|receptance)$"
 )
 _EXPERTS = re.compile(r"(?P<stack>.*\bexperts)(\.(?P<number>\d+))?\.(?P<part>\w+)(\.weight)?")
+GRANITE_STACK = re.compile(r"(.*\.block_sparse_moe)\.(input|output)_linear\.weight")
 # GPT-2's Conv1D layers, and so its descendants', store [K, N].
 _CONV1D_LAYERS = (".c_attn", ".q_attn", ".c_proj", ".c_fc")
 
@@ -76,6 +77,9 @@ def _entries(checkpoint: Checkpoint, weight: Weight, has_conv1d: bool) -> Iterat
 
 
 def _as_experts(checkpoint: Checkpoint, weight: Weight) -> ExpertTensor | None:
+    if (found := GRANITE_STACK.fullmatch(weight.key)) and len(weight.shape) == 3:
+        parts = EXPERT_PARTS["gate_up_proj" if found[2] == "input" else "down_proj"]
+        return ExpertTensor(weight, f"{found[1]}.experts", parts)
     found = _EXPERTS.fullmatch(weight.key)
     if not found or found["part"] not in EXPERT_PARTS:
         return None
