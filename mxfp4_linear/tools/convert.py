@@ -79,9 +79,12 @@ def _calibration_text(
     checkpoint = Checkpoint.open(source, weights=False)
     size = window_length(checkpoint, windows, window_size)
     if isinstance(text, str) and text == "auto":
-        # Each token needs every layer, so the whole model is held, in 4 bits.
+        # Each token needs every layer, so the whole model is held, in 4 bits. Fitted transforms
+        # halve what those cost its text.
         dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-        load = partial(load_model, source, device, "bf16", dtype=dtype, progress=progress)
+        load = partial(
+            load_model, source, device, "bf16", dtype=dtype, transform="wush", progress=progress
+        )
         tokenizer = load_tokenizer(checkpoint)
         return SelfWritten(load, tokenizer, windows, size, logger.warning, progress)
     pool = read_windows(text, checkpoint, _POOL * windows, size)

@@ -13,11 +13,13 @@ from tests.checkpoints import (
     contents,
     rewrite,
     rounded,
+    stored_weight,
     tensors_of,
     tiny_checkpoint,
     write_text,
 )
-from weight_tools.calibration import fitting
+from weight_tools.calibration import choice, experts
+from weight_tools.transforms import transform_weight
 
 
 @pytest.fixture
@@ -54,9 +56,54 @@ def test_calibration_beats_rounding(
     options = {"transform": transform, "activations": activations, "device": device}
     report = convert(source, dest, calibration=text, windows=16, **options)
     assert kl(dest, source) < most * kl(source, source, activations=activations)
-    assert any("rounded to nearest" in note for note in report.notes) == (
-        "deepseek" in architecture
+    assert not any("rounded to nearest" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "transform", "activations"),
+    [
+        ("granitemoe", "wush", "mxfp4"),
+        ("qwen3_moe", "hadamard", "bf16"),
+        ("gpt_oss", "none", "bf16"),
+        ("llama4_text", "wush", "bf16"),
+    ],
+)
+def test_calibration_covers_experts(tmp_path, text, device, architecture, transform, activations):
+    source, dest = tiny_checkpoint(tmp_path / "source", architecture), tmp_path / "dest"
+    options = {"activations": activations, "ignore": ["self_attn", "shared_expert"]}
+    convert(source, tmp_path / "plain", **options)
+    report = convert(
+        source, dest, calibration=text, windows=32, transform=transform, device=device, **options
     )
+    assert {x.transform for x in report.layers} == {"hadamard" if transform == "wush" else None}
+    assert kl(dest, source) < 0.7 * kl(tmp_path / "plain", source)
+
+
+def test_an_expert_that_no_token_reaches_is_rounded(tmp_path, text, notices):
+    source = tiny_checkpoint(tmp_path / "source", "gpt_oss")
+    tensors = tensors_of(source)
+    tensors["model.layers.0.mlp.router.bias"][3] = -1e4
+    report = convert(rewrite(source, tensors), tmp_path / "dest", calibration=text, windows=16)
+    name = "model.layers.0.mlp.experts.3.down_proj"
+    weight = tensors["model.layers.0.mlp.experts.down_proj"][3].T
+    assert torch.equal(stored_weight(tensors_of(tmp_path / "dest"), name), rounded(weight))
+    assert next(x.error for x in report.layers if x.name == name) == pytest.approx(0.11, abs=0.02)
+    assert "layers.0.mlp.experts: 2 of 8 projections are left uncalibrated" in notices.text
+
+
+def test_calibrated_experts_resume_to_the_same_bytes(tmp_path, text, monkeypatch):
+    def stop(stage, done, total):
+        if (stage, done) == ("Calibrating", 1):
+            raise KeyboardInterrupt
+
+    source, fits = tiny_checkpoint(tmp_path / "source", "qwen3_moe"), []
+    options = {"calibration": text, "windows": 8, "transform": "wush"}
+    convert(source, tmp_path / "unbroken", **options)
+    with pytest.raises(KeyboardInterrupt):
+        convert(source, tmp_path / "dest", progress=stop, **options)
+    monkeypatch.setattr(experts, "choose", lambda *a: fits.append(1) or choice.choose(*a))
+    convert(source, tmp_path / "dest", **options)
+    assert len(fits) == 8 and contents(tmp_path / "dest") == contents(tmp_path / "unbroken")
 
 
 def test_per_block_transforms_are_shared_and_stock_transformers_refuses_them(
@@ -129,8 +176,8 @@ def test_an_interrupted_calibration_resumes_to_the_same_bytes(
         convert(source, tmp_path / "dest", progress=stop, **options)
     with pytest.raises(ValueError, match="a different calibration"):
         convert(source, tmp_path / "dest", **options | {"windows": 5})
-    fits, regression = [], fitting.Regression
-    monkeypatch.setattr(fitting, "Regression", lambda *a: fits.append(1) or regression(*a))
+    fits, regression = [], choice.Regression
+    monkeypatch.setattr(choice, "Regression", lambda *a: fits.append(1) or regression(*a))
     convert(source, tmp_path / "dest", **options)
     assert len(fits) == 4
     assert notices.text.count("resuming") == notices.text.count("1 of 2 decoder layers") == 1
@@ -172,13 +219,15 @@ def test_a_huge_channel_overflows_nothing(source, text, tmp_path, transform, fac
 def test_a_fit_that_is_worse_than_rounding_is_not_kept(
     source, text, tmp_path, monkeypatch, notices, transform
 ):
-    gptq = fitting.gptq
-    monkeypatch.setattr(fitting, "gptq", lambda w, m: gptq(-w if w.shape[1] == 128 else w, m))
+    gptq = choice.gptq
+    monkeypatch.setattr(choice, "gptq", lambda w, m: gptq(-w if w.shape[1] == 128 else w, m))
     report = convert(source, tmp_path / "dest", calibration=text, windows=8, transform=transform)
     down = load_model(tmp_path / "dest").get_submodule(DOWN)
-    assert down.transform is None
-    assert torch.equal(down.dequantize(), rounded(tensors_of(source)[f"{DOWN}.weight"]))
-    assert notices.text.count("left uncalibrated") == 2 and f"{DOWN}: left" in notices.text
+    weight = tensors_of(source)[f"{DOWN}.weight"].float()
+    if down.transform is not None:
+        weight = transform_weight(weight, down.transform)
+    assert (down.dequantize() == rounded(weight)).float().mean() > 0.98  # a GPU's fit is in bf16
+    assert notices.text.count("down_proj: left uncalibrated") == 2
     assert report.worst.error < 1
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from weight_tools.calibration import sensitivity
-from weight_tools.calibration.fitting import Fitted, LayerFit
+from weight_tools.calibration.choice import Fitted
+from weight_tools.calibration.fitting import LayerFit
 from weight_tools.calibration.sample import SampleSource
 from weight_tools.calibration.sites import DecoderLayer, Model, Site, find_sites
 from weight_tools.calibration.store import recall, store
@@ -43,14 +44,15 @@ class TextCalibrator:
         if done := sum(path.exists() for path in paths):
             self.notify(f"resuming: {done} of {len(paths)} decoder layers are already calibrated")
         precisions = self._survey(model, sample.tokens, recipe)
-        result = Calibrated()
+        result, usual = Calibrated(), recipe.activations_for(is_fitted=True, any_fitted=True)
 
         def fit(layer: DecoderLayer) -> None:
             own, path = precisions[layer.index], paths[layer.index]
             by_name = {name: mode for site, mode in own.items() for name in site.names}
+            by_name |= {name: usual for experts in layer.experts for name in experts.linears}
             stored = recall(path, by_name) if path.exists() else {}
             known = {n: _fitted(*entry, layer.hidden.device) for n, entry in stored.items()}
-            fitted = LayerFit(layer, sample, own, recipe.transform, known, self.notify).run()
+            fitted = LayerFit(layer, sample, own, recipe, known, self.notify).run()
             if not stored:
                 store(path, fitted)
             for name, (matrix, error) in recall(path, by_name).items():

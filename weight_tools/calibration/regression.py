@@ -8,6 +8,7 @@ from weight_tools.calibration.inputs import DAMPING, damped
 # Plain least squares shrinks a weight to quiet its inputs' noise, and the signal fades with depth.
 # Taking this share of the exact inputs into the correlation keeps outputs at about their size.
 _EXACT_SHARE = 0.4
+_ASSUMED_TOKENS = 0.5  # for each column of K
 _NEIGHBOURS = 15  # directions, of similar energy, over which agreement is averaged
 
 
@@ -32,6 +33,15 @@ class Regression:
         middle = x.shape[1] // 2
         self._moment[:, :middle].addmm_(x.T, x[:, :middle])
         self._moment[middle:, middle:].addmm_(x[:, middle:].T, x[:, middle:])
+
+    def assume(self, prior: Tensor, tokens: int) -> None:
+        """Add tokens whose moment is like `prior`, and whose outputs lack nothing.
+
+        `tokens` were added before. Fewer than K of those leave directions unseen, into which GPTQ
+        would push its errors.
+        """
+        share = _ASSUMED_TOKENS * len(prior) / tokens
+        self._moment += prior * (share * self._moment.trace() / prior.trace().clamp(min=1e-30))
 
     def solve(self) -> tuple[Tensor, Tensor]:
         """The change [N, K], and the damped second moment [K, K] of the inputs."""

@@ -1,11 +1,11 @@
 """What calibration sees of a model: decoder layers, and their linears grouped by input."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,40 @@ from weight_tools.codec import require_finite
 from weight_tools.model.servers import fuse
 
 
+class Visit(NamedTuple):
+    """What reaches one routed expert."""
+
+    tokens: Tensor  # rising, and counted through the whole batch
+    rows: Tensor  # of the experts' input
+    weights: Tensor  # the router's
+
+
+@dataclass(frozen=True)
+class RoutedExperts:
+    name: str
+    linears: Mapping[str, nn.Linear]  # by their checkpoint names
+    names: Sequence[Sequence[str]]  # for each expert: the linears that read its input, then down
+    activate: Callable[[Sequence[Tensor]], Tensor]  # from the outputs of those first linears
+    module: nn.Module  # its `outputs(x, visits)` is what each expert gives for its visit
+
+    @contextmanager
+    def overriding(
+        self, outputs: Callable[[Tensor, Sequence[Visit]], Iterable[Tensor]]
+    ) -> Iterator[None]:
+        vars(self.module)["outputs"] = outputs
+        try:
+            yield
+        finally:
+            del vars(self.module)["outputs"]
+
+
 @dataclass(frozen=True)
 class DecoderLayer:
     index: int
     linears: Mapping[str, nn.Linear]  # those to quantize, by their checkpoint names
     hidden: Tensor  # its input, [windows, tokens, width]
     run: Callable[[], Tensor]  # its output; the latest goes on to the next layer
+    experts: Sequence[RoutedExperts] = ()  # those to quantize
 
     @contextmanager
     def overriding(self, forwards: Mapping[str, Callable[[Tensor], Tensor]]) -> Iterator[None]:

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from weight_tools.calibration.fitting import Fitted
+from weight_tools.calibration.choice import Fitted
 from weight_tools.checkpoint.matrices import Matrix
 from weight_tools.checkpoint.scheme import InputTransform, LayerScheme
 from weight_tools.checkpoint.tensors import read_header

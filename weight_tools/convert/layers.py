@@ -51,6 +51,8 @@ def output_layer(
     matrices = calibrated.transforms.get(matrix.name)
     if matrices is None and recipe.transform == "hadamard" and not entry.expert:
         matrices = hadamard()  # stock servers cannot transform the inputs of experts
+    if entry.expert and matrix.name in calibrated.planned:
+        matrices = recipe.experts_transform()
     is_fitted = matrix.name in calibrated.transforms or matrix.name in calibrated.planned
     any_fitted = bool(calibrated.matrices or calibrated.transforms or calibrated.planned)
     activations = recipe.activations_for(is_fitted, any_fitted)

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torch import Tensor
+
 from weight_tools import auto
 from weight_tools.checkpoint.writer import FORMATS
 from weight_tools.codec import ACTIVATIONS, RULES
+from weight_tools.transforms import hadamard
 
 _CHOICES = {
     "activations": ("auto", *ACTIVATIONS),
@@ -50,6 +53,13 @@ class Recipe:
     ) -> str:
         """One layer's. A conversion that fits any layer is made for a device with scaled cores."""
         return auto.resolve(self.activations, any_fitted, declared, is_fitted)
+
+    def experts_transform(self) -> Tensor | None:
+        """The matrix that calibrated experts share.
+
+        Stock servers cannot transform experts' inputs, but they refuse "wush" in any case.
+        """
+        return hadamard() if self.transform == "wush" else None
 
     @property
     def needs_calibration(self) -> bool:

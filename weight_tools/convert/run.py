@@ -57,8 +57,8 @@ def convert(
     if finished := _inspect(destination, job):
         return finished
     if dry_run:
-        dense = [name for name in job.selection.chosen if not model.entries[name].expert]
-        planned = Calibrated(transforms=fit() if fit else {}, planned=dense if calibrator else ())
+        names = job.selection.chosen if calibrator else ()
+        planned = Calibrated(transforms=fit() if fit else {}, planned=names)
         return job.report(job.writer(planned), {})
     versions = [(stat.st_size, stat.st_mtime_ns) for stat in (s.path.stat() for s in files.shards)]
     request = job.record | {"source": [job.digest, versions], "shard size": max_shard_bytes}
@@ -113,8 +113,8 @@ class _Conversion:
             selection.keep(name, "among the most sensitive")
         if rounded := [name for name in selection.chosen if name not in calibrated.matrices]:
             selection.notes.append(
-                f"{len(rounded)} layers, such as {rounded[0]}, are experts or lie outside the "
-                "decoder layers, and were rounded to nearest"
+                f"{len(rounded)} layers, such as {rounded[0]}, do not take each token once in "
+                "a decoder layer, and were rounded to nearest"
             )
         return calibrated
 

@@ -1,12 +1,13 @@
 """Stacked experts, taken apart into one linear layer for each expert and projection."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from mxfp4_linear.integrations.transformers import modules
+from weight_tools.calibration import Visit
 from weight_tools.model.entries import EXPERT_PARTS
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
@@ -51,13 +52,14 @@ class Stack:
 
 
 class Experts(nn.Module):
-    """Loops over the experts that have tokens. Its layers start as views of the stacked tensors."""
+    """Loops over its experts. Their layers start as views of the stacked tensors."""
 
     def __init__(self, stacked: nn.Module) -> None:
         super().__init__()
         stack = Stack.of(stacked)
         assert stack is not None
         self.num_experts, self._interleaved = len(stack), stack.interleaved
+        self.parts = [part for part, _, _ in stack.linears(0)]  # down_proj comes last
         for number in range(len(stack)):
             layers = {part: modules.dense_linear(w, b) for part, w, b in stack.linears(number)}
             self.add_module(str(number), nn.ModuleDict(layers))
@@ -72,24 +74,40 @@ class Experts(nn.Module):
         top_k_index: Tensor | None = None,
         top_k_weights: Tensor | None = None,
     ) -> Tensor:
-        if top_k_index is None or top_k_weights is None:  # Llama 4 sorts its tokens beforehand
-            shares = hidden_states.unflatten(0, (self.num_experts, -1))
-            return torch.cat([self._run(index, x) for index, x in enumerate(shares)])
+        ids, weights = routing(hidden_states, top_k_index, top_k_weights, self.num_experts)
+        tokens = len(ids) // self.num_experts if top_k_index is None else len(ids)
+        visits = []
+        for number in range(self.num_experts):
+            rows, slots = torch.where(ids == number)
+            visits.append(Visit(rows % tokens, rows, weights[rows, slots]))
         output = torch.zeros_like(hidden_states)
-        for index in top_k_index[top_k_index < self.num_experts].unique().tolist():
-            tokens, slots = torch.where(top_k_index == index)
-            y = self._run(index, hidden_states[tokens]) * top_k_weights[tokens, slots, None]
-            output.index_add_(0, tokens, y.to(output.dtype))
+        for visit, y in zip(visits, self.outputs(hidden_states, visits), strict=True):
+            output.index_add_(0, visit.rows, (y * visit.weights[:, None]).to(output.dtype))
         return output
 
-    def _run(self, index: int, x: Tensor) -> Tensor:
-        expert = dict(self.get_submodule(str(index)).named_children())
-        up = expert["up_proj"](x)
-        if "gate_proj" not in expert:
-            inner = self.act_fn(up)
-        elif self._apply_gate is None:
-            inner = self.act_fn(expert["gate_proj"](x)) * up
-        else:
-            both = torch.stack((expert["gate_proj"](x), up), dim=-1 if self._interleaved else -2)
-            inner = self._apply_gate(both.flatten(-2))
-        return expert["down_proj"](inner)
+    def outputs(self, x: Tensor, visits: Sequence[Visit]) -> Iterator[Tensor]:
+        for expert, visit in zip(self._experts(), visits, strict=True):
+            *ups, down = expert.children()
+            rows = x[visit.rows]
+            yield down(self.activate([up(rows) for up in ups])) if len(rows) else rows
+
+    def activate(self, halves: Sequence[Tensor]) -> Tensor:
+        """From an expert's gate and up, or from its up alone."""
+        if len(halves) == 1:
+            return self.act_fn(halves[0])
+        if self._apply_gate is None:
+            return self.act_fn(halves[0]) * halves[1]
+        return self._apply_gate(torch.stack([*halves], -1 if self._interleaved else -2).flatten(-2))
+
+    def _experts(self) -> Iterator[nn.Module]:
+        return (self.get_submodule(str(number)) for number in range(self.num_experts))
+
+
+def routing(
+    x: Tensor, ids: Tensor | None, weights: Tensor | None, experts: int
+) -> tuple[Tensor, Tensor]:
+    """Llama 4 gives neither. It repeats its tokens for each expert, as zeros where not chosen."""
+    if ids is not None and weights is not None:
+        return ids, weights
+    ids = torch.arange(len(x), device=x.device) // max(len(x) // experts, 1)
+    return ids.where(x.any(1), -1)[:, None], x.new_ones(len(x), 1)

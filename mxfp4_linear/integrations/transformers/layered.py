@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from mxfp4_linear.integrations.transformers import modules, skeleton
 from mxfp4_linear.integrations.transformers.attention import window_by_window
 from mxfp4_linear.integrations.transformers.mapping import TransformersMap
-from weight_tools.calibration import DecoderLayer
+from weight_tools.calibration import DecoderLayer, RoutedExperts
 from weight_tools.model.entries import Entry, Role
 from weight_tools.model.map import ModelMap
 
@@ -85,8 +86,19 @@ class BlockRunner:
                 for entry in entries
                 if entry.name in self._chosen and len(entry.slots) == 1 and not entry.expert
             }
-            visit(DecoderLayer(index, linears, hidden, run))
+            visit(DecoderLayer(index, linears, hidden, run, list(self._routed(entries))))
         return latest
+
+    def _routed(self, entries: list[Entry]) -> Iterator[RoutedExperts]:
+        names = {e.slots[0].path: e.name for e in entries if e.expert and e.name in self._chosen}
+        for path in dict.fromkeys(path.rsplit(".", 2)[0] for path in names):
+            module = self._model.get_submodule(path)
+            paths = [
+                [f"{path}.{e}.{part}" for part in module.parts] for e in range(module.num_experts)
+            ]
+            linears = {names[own]: self._model.get_submodule(own) for own in chain(*paths)}
+            by_expert = [[names[own] for own in expert] for expert in paths]
+            yield RoutedExperts(path, linears, by_expert, module.activate, module)
 
     def _holding(self, entries: list[Entry]) -> Any:
         """A context in which the modules of `entries` are nn.Linear, with their weights."""

@@ -17,9 +17,10 @@ from weight_tools.calibration.sample import Sample, spare_windows
 from weight_tools.durable import write_whole
 from weight_tools.progress import Progress
 
-VERSION = 1  # raise it with any change to the text, so that older work is not resumed
+VERSION = 2  # raise it with any change to the text, so that older work is not resumed
 # Passages are written so many at a time and so long at most, which bounds the KV cache.
 _BATCH, _PASSAGE = 32, 256
+_AS_WRITTEN = 4  # one passage in so many is read from its start, and the others from anywhere
 _LONGEST_QUESTION = 48
 _NO_REPEAT = 8  # no run of this many tokens is sampled twice in a passage
 _MARK = "MXFP4MARK"
@@ -40,10 +41,15 @@ class SelfWritten:
         return {"windows": self.windows, "window_size": self.length, "self_written": VERSION}
 
     def read(self, work: Path) -> Sample:
-        """Each batch is kept under `work`, and an interrupted run goes on from there."""
-        windows, parts = self.windows + spare_windows(self.windows), -(-self.length // _PASSAGE)
-        size = -(-self.length // parts)
-        batches = torch.arange(windows * parts).tensor_split(-(-windows * parts // _BATCH))
+        """Each batch is kept under `work`, and an interrupted run goes on from there.
+
+        A passage stays a window of its own: it was written with nothing before it, and each first
+        token is one more example of an attention sink.
+        """
+        parts = -(-self.length // _PASSAGE)
+        size, fitted = -(-self.length // parts), self.windows * parts
+        passages = fitted + spare_windows(fitted)
+        batches = torch.arange(passages).tensor_split(-(-passages // _BATCH))
         paths = [work / f"sampled-{index}" for index in range(len(batches))]
         done = sum(path.exists() for path in paths)
         if done:
@@ -57,9 +63,12 @@ class SelfWritten:
 
                 tokens = _write(model, self.tokenizer, seeds.tolist(), size, report)
                 write_whole(path, save({"tokens": tokens}), path.with_suffix(".part"))
-        tokens = torch.cat([load_file(path)["tokens"] for path in paths]).view(windows, -1)
-        name = "the text that the model wrote"
-        return Sample.draw(tokens[:, : self.length], self.windows, len(self.tokenizer), name)
+        tokens = torch.cat([load_file(path)["tokens"] for path in paths])
+        # Texts begin with common tokens, which neither a template nor a random id is.
+        for index, passage in enumerate(tokens):
+            if index % _AS_WRITTEN:
+                passage.copy_(passage.roll(int(random.Random(index).random() * size)))
+        return Sample.draw(tokens, fitted, len(self.tokenizer), "the text that the model wrote")
 
 
 @dataclass(frozen=True)
@@ -125,7 +134,7 @@ def _write(
     ends = model.generation_config.eos_token_id
     stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
     turns = _Turns.of(tokenizer) if tokenizer.chat_template else None
-    # Thue and Morse's sequence: half of the windows begin as chats, however many parts they have.
+    # Thue and Morse's sequence: half are chats, also of the evenly spaced ones that are held out.
     authors = [_Author(s, tokenizer, turns if s.bit_count() % 2 else None, stops) for s in seeds]
     no_repeats = NoRepeatNGramLogitsProcessor(_NO_REPEAT)
 

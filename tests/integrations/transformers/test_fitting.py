@@ -150,7 +150,7 @@ def test_auto_follows_an_mxfp4_checkpoint_and_leaves_gpt_oss_weight_only(tmp_pat
         ({}, "bf16", "bf16"),
         ({"transform": "hadamard"}, "bf16", "bf16"),
         ({"transform": "wush"}, "mxfp4", "mxfp8"),
-        ({"calibration": "text", "windows": 2, "window_size": 64}, "mxfp4", "mxfp8"),
+        ({"calibration": "text", "windows": 2, "window_size": 64}, "mxfp4", "mxfp4"),
         ({"activations": "mxfp4"}, "mxfp4", "mxfp4"),
     ],
 )

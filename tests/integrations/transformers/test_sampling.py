@@ -11,6 +11,11 @@ from weight_tools.progress import silent
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}|{% endfor %}"
 
 
+@pytest.fixture(autouse=True)
+def as_written(monkeypatch):
+    monkeypatch.setattr(sampling, "_AS_WRITTEN", 1)
+
+
 def written(folder, model, template=None, windows=7, length=120):
     tokenizer = AutoTokenizer.from_pretrained(save(model, folder))
     tokenizer.chat_template = template
@@ -29,6 +34,15 @@ def test_tokens_follow_the_models_distribution_whatever_its_settings(tmp_path, a
     predicted = model(tokens).logits[:, :-1].log_softmax(-1)
     surprise = -predicted.gather(2, tokens[:, 1:, None]).mean().item()
     assert surprise == pytest.approx(-(predicted.exp() * predicted).sum(-1).mean().item(), abs=0.2)
+
+
+def test_most_passages_are_read_from_their_middle(tmp_path, monkeypatch):
+    model = tiny_model(dtype=torch.float32)
+    before, _ = written(tmp_path, model, TEMPLATE)
+    monkeypatch.setattr(sampling, "_AS_WRITTEN", 4)
+    after, _ = written(tmp_path, model, TEMPLATE)
+    assert (before == after).all(1).sum() == 2
+    assert torch.equal(before.sort().values, after.sort().values)
 
 
 def test_half_are_chats_whose_turns_alternate(tmp_path):
