@@ -15,7 +15,7 @@ from mxfp4_linear import MXFP4Linear
 
 N, K = 14336, 4096
 COLD_BYTES = 256 << 20
-TARGETS = {1: 1.5, 8: None, 64: None, 512: 0.8}  # least speed-up for each M
+TARGETS = {1: 2.5, 8: None, 64: None, 512: 0.8}  # least speed-up for each M
 
 
 def seconds_per_call(layers: list[torch.nn.Module], x: torch.Tensor) -> float:

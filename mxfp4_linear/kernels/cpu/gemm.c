@@ -60,12 +60,13 @@ INLINE Floats load_scales(Columns w, int block, bool pairs, bool *inexact) {
     return scale_values(bytes);
 }
 
-INLINE Floats decode(Columns w, int word, int element, Floats scales, bool pairs) {
-    Words codes = *(const Words *)(w.codes + word * 4 * PANEL) >> 4 * element;
+INLINE Words word_of(Columns w, int word) { return *(const Words *)(w.codes + word * 4 * PANEL); }
+
+INLINE Floats decode(Words codes, const Expanded *expanded, int element, Floats scales, bool pairs) {
 #ifdef HAS_PAIRS
-    if (pairs) return scaled_pairs(codes, scales);
+    if (pairs) return scaled_pairs(codes >> 4 * element, scales);
 #endif
-    return e2m1(codes) * scales;
+    return e2m1(codes, expanded, element) * scales;
 }
 
 INLINE Floats accumulate(Floats sum, Floats w, float x, bool pairs) {
@@ -77,26 +78,43 @@ INLINE Floats accumulate(Floats sum, Floats w, float x, bool pairs) {
 
 #define FOR(i, count) UNROLL for (int i = 0; i < (count); i++)
 
-INLINE bool multiply_packed(Floats (*sums)[VECTORS], const float *x, const Columns *w, int blocks,
-                            int rows, bool pairs) {
+// For `width` vectors from the `first` on.
+INLINE bool multiply_some(Floats (*sums)[VECTORS], const float *x, const Columns *w, int blocks,
+                          int rows, int first, int width, bool pairs) {
     const int steps = steps_per_word(pairs);
     Floats sum[FEW_ROWS][VECTORS], scales[VECTORS];
     bool inexact = false;
-    FOR(r, rows) FOR(v, VECTORS) sum[r][v] = sums[r][v];
+    w += first;
+    FOR(r, rows) FOR(v, width) sum[r][v] = sums[r][first + v];
     for (int block = 0; block < blocks; block++) {
-        FOR(v, VECTORS) scales[v] = load_scales(w[v], block, pairs, &inexact);
+        FOR(v, width) scales[v] = load_scales(w[v], block, pairs, &inexact);
+        // In a loop of its own, and so through memory: 16 registers are too few for both steps.
+        Expanded expanded[4][VECTORS];
+        _Pragma("GCC unroll 1") for (int word = 4 * block; word < 4 * block + 4; word++)
+            FOR(v, width) expand(&expanded[word - 4 * block][v], word_of(w[v], word));
         _Pragma("GCC unroll 1") for (int word = 4 * block; word < 4 * block + 4; word++) {
-            FOR(v, VECTORS) __builtin_prefetch(w[v].codes + (word + 16) * 4 * PANEL);
-            FOR(step, steps) FOR(v, VECTORS) {
+            FOR(v, width) if (v * LANES % PANEL == 0)
+                __builtin_prefetch(w[v].codes + (word + 16) * 4 * PANEL);
+            FOR(step, steps) FOR(v, width) {
                 const int element = element_of(step, pairs);
-                Floats weights = decode(w[v], word, element, scales[v], pairs);
+                const Expanded *own = &expanded[word - 4 * block][v];
+                Floats weights = decode(word_of(w[v], word), own, element, scales[v], pairs);
                 FOR(r, rows)
                 sum[r][v] = accumulate(sum[r][v], weights, x[r * CHUNK_STEPS + element], pairs);
             }
             x += steps;
         }
     }
-    FOR(r, rows) FOR(v, VECTORS) sums[r][v] = sum[r][v];
+    FOR(r, rows) FOR(v, width) sums[r][first + v] = sum[r][v];
+    return inexact;
+}
+
+INLINE bool multiply_packed(Floats (*sums)[VECTORS], const float *x, const Columns *w, int blocks,
+                            int rows, bool pairs) {
+    const int width = rows == 1 ? VECTORS : NARROW;
+    bool inexact = false;
+    for (int first = 0; first < VECTORS; first += width)
+        inexact |= multiply_some(sums, x, w, blocks, rows, first, width, pairs);
     return inexact;
 }
 
@@ -108,29 +126,37 @@ INLINE bool decode_tile(Floats (*tile)[VECTORS], const Columns *w, int blocks, b
             Floats scales = load_scales(w[v], block, pairs, &inexact);
             for (int word = 4 * block; word < 4 * block + 4; word++) {
                 __builtin_prefetch(w[v].codes + (word + 4 * blocks) * 4 * PANEL, 0, 2);
-                FOR(i, steps) tile[word * steps + i][v] = decode(w[v], word, i, scales, pairs);
+                Expanded expanded;
+                const Words codes = word_of(w[v], word);
+                expand(&expanded, codes);
+                FOR(i, steps) tile[word * steps + i][v] = decode(codes, &expanded, i, scales, pairs);
             }
         }
     return inexact;
 }
 
-INLINE void multiply_tile(Floats (*sums)[VECTORS], const float *x, Floats (*tile)[VECTORS],
+INLINE void multiply_tile(Floats (*sums)[VECTORS], const float *operands, Floats (*tile)[VECTORS],
                           int blocks, int rows, bool pairs) {
-    const float *next = x + TILE_ROWS * CHUNK_STEPS;
-    Floats sum[TILE_ROWS][VECTORS];
-    FOR(r, rows) FOR(v, VECTORS) sum[r][v] = sums[r][v];
-    for (int word = 0; word < 4 * blocks; word++) {
-        // The next rows' operands follow these in memory.
-        FOR(line, 3) __builtin_prefetch(next + 16 * line);
-        next += TILE_ROWS * steps_per_word(pairs);
-        _Pragma("GCC unroll 1") for (int step = 0; step < steps_per_word(pairs); step++) {
-            const int element = element_of(step, pairs);
-            FOR(r, rows) FOR(v, VECTORS)
-            sum[r][v] = accumulate(sum[r][v], tile[element][v], x[r * CHUNK_STEPS + element], pairs);
+    const int steps = steps_per_word(pairs);
+    for (int first = 0; first < VECTORS; first += NARROW) {
+        const float *x = operands, *next = x + TILE_ROWS * CHUNK_STEPS;
+        const Floats *weights = tile[0] + first;
+        Floats sum[TILE_ROWS][NARROW];
+        FOR(r, rows) FOR(v, NARROW) sum[r][v] = sums[r][first + v];
+        for (int word = 0; word < 4 * blocks; word++) {
+            // The next rows' operands follow these in memory.
+            FOR(line, 3) __builtin_prefetch(next + 16 * line);
+            next += TILE_ROWS * steps;
+            _Pragma("GCC unroll 1") for (int step = 0; step < steps; step++) {
+                const int element = element_of(step, pairs);
+                FOR(r, rows) FOR(v, NARROW)
+                sum[r][v] = accumulate(sum[r][v], weights[element * VECTORS + v],
+                                       x[r * CHUNK_STEPS + element], pairs);
+            }
+            x += steps, weights += steps * VECTORS;
         }
-        x += steps_per_word(pairs), tile += steps_per_word(pairs);
+        FOR(r, rows) FOR(v, NARROW) sums[r][first + v] = sum[r][v];
     }
-    FOR(r, rows) FOR(v, VECTORS) sums[r][v] = sum[r][v];
 }
 
 // The number of rows must be a constant for their sums to stay in registers.

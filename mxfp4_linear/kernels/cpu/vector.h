@@ -7,14 +7,21 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
 
+// A task is VECTORS wide, so that one row has enough sums in flight. Registers hold several rows'
+// sums for NARROW of those at a time.
 #ifdef __AVX512F__
-enum { LANES = 16, VECTORS = 4 };  // a tile's width: 6 rows of it fill 24 of the 32 registers
+enum { LANES = 16, VECTORS = 4, NARROW = 4 };  // 6 rows fill 24 of the 32 registers
 #else
-enum { LANES = 8, VECTORS = 2 };  // 12 of the 16
+enum { LANES = 8, VECTORS = 4, NARROW = 2 };  // 12 of the 16
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+// A word's eight codes, half decoded. Only AVX2 uses it: see `expand`.
+typedef struct {
+    _Alignas(4 * LANES) Words parts[4];
+} Expanded;
 
 // E8M0 is an fp32 exponent field, except that byte 0 is the subnormal 2^-127.
 INLINE Floats scale_values(Words bytes) {
@@ -27,10 +34,12 @@ INLINE Words widen(const uint8_t *bytes) {
     return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)bytes));
 }
 
-// The value of each lane's lowest nibble.
-INLINE Floats e2m1(Words codes) {
+INLINE void expand(Expanded *to, Words codes) {}
+
+// The value of one nibble of each lane, after `expand`.
+INLINE Floats e2m1(Words codes, const Expanded *from, int element) {
     const Floats values = {0, .5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -.5f, -1, -1.5f, -2, -3, -4, -6};
-    return _mm512_permutexvar_ps((__m512i)codes, values);
+    return _mm512_permutexvar_ps((__m512i)(codes >> 4 * element), values);
 }
 
 INLINE Floats multiply_add(Floats sum, Floats w, float x) {
@@ -77,13 +86,30 @@ INLINE Words widen(const uint8_t *bytes) {
     return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
 }
 
-// The shuffle has room for the eight magnitudes only. Each entry carries its own index in bits
-// 28 to 30, so one XOR with the nibble clears those again and sets the sign.
-INLINE Floats e2m1(Words codes) {
-    const Floats magnitudes = {0, .5f, 1, 1.5f, 2, 3, 4, 6};
-    const Words marked = (Words)magnitudes ^ ((Words){0, 1, 2, 3, 4, 5, 6, 7} << 28);
-    Words found = (Words)_mm256_permutevar8x32_epi32((__m256i)marked, (__m256i)codes);
-    return (Floats)(found ^ codes << 28);
+// Byte shuffles look up the two bytes of 32 codes' bf16 values at once. Each part gets two values
+// a lane: elements 0 and 2, 1 and 3, 4 and 6, 5 and 7.
+INLINE void expand(Expanded *to, Words codes) {
+#define BOTH_HALVES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
+    const __m256i lanes_apart = BOTH_HALVES(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    const __m256i low_bytes = BOTH_HALVES(0, 0, -128, -64, 0, 64, -128, -64,
+                                          0, 0, -128, -64, 0, 64, -128, -64);
+    const __m256i high_bytes = BOTH_HALVES(0, 63, 63, 63, 64, 64, 64, 64,
+                                           -128, -65, -65, -65, -64, -64, -64, -64);
+    // Interleaving takes half of the bytes, so each lane's first two go into that half.
+    Words sorted = (Words)_mm256_shuffle_epi8((__m256i)codes, lanes_apart);
+    for (int odd = 0; odd < 2; odd++) {
+        __m256i nibbles = (__m256i)(sorted >> 4 * odd & 0x0F0F0F0F);
+        __m256i low = _mm256_shuffle_epi8(low_bytes, nibbles);
+        __m256i high = _mm256_shuffle_epi8(high_bytes, nibbles);
+        to->parts[odd] = (Words)_mm256_unpacklo_epi8(low, high);
+        to->parts[2 + odd] = (Words)_mm256_unpackhi_epi8(low, high);
+    }
+}
+
+INLINE Floats e2m1(Words codes, const Expanded *from, int element) {
+    const Words two = from->parts[element / 4 * 2 + element % 2];
+    if (element & 2) return (Floats)(two & 0xFFFF0000);
+    return (Floats)(two << 16);
 }
 
 INLINE Floats multiply_add(Floats sum, Floats w, float x) {
