@@ -44,6 +44,7 @@ class Evidence:
     emphasis: Tensor  # the same for its absolute error
     residual: Tensor | None = None  # [exact or drifted, tokens, N], if the output is added to it
     prior: Tensor | None = None  # [K, K]: what the moment is like, for when tokens are few
+    damping: float = 0.0  # see `Sample`
 
 
 class Choice(NamedTuple):
@@ -113,6 +114,7 @@ def _fit(
     heights = [y.shape[1] for y in evidence.wanted]
     if not rounds:
         return list((weight + change).to(inputs.dtype).split(heights))
+    moment.diagonal().mul_(1 + evidence.damping)
     q = gptq(weight + change, moment)
     return [
         MXFP4Tensor(codes, scales, torch.Size((len(codes), weight.shape[1])))

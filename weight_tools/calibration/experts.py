@@ -106,6 +106,7 @@ class ExpertsFit:
                 tokens.importance,
                 tokens.importance,
                 prior=prior,
+                damping=self._sample.damping,
             )
             own = [linear.weight for linear in linears]
             choice = choose(own, evidence, self._activations, [self._transform])

@@ -88,7 +88,8 @@ class LayerFit:
         transform = choose_transform(kind, self._layer.weight(site), x[1, :seen])
         factors = self._emphasis(wanted[0] if site.writes_residual else None)
         residual = self._residual if site.writes_residual else None
-        evidence = Evidence(x[0], x[1], wanted, seen, self._judges, *factors, residual)
+        tokens = x[0], x[1], wanted, seen, self._judges
+        evidence = Evidence(*tokens, *factors, residual, damping=self._sample.damping)
         own = [self._layer.linears[name].weight for name in site.names]
         transforms = [None] if transform is None else [transform, None]
         choice = choose(own, evidence, activations, transforms)

@@ -6,6 +6,8 @@ from torch import Tensor
 from weight_tools import codec
 from weight_tools.codec import BLOCK, MXFP4Tensor
 
+_REFINEMENTS = 2
+
 
 def gptq(weight: Tensor, moment: Tensor) -> MXFP4Tensor:
     """MXFP4 weights with a small `(q - weight) @ moment @ (q - weight).T`; `moment` is damped.
@@ -23,7 +25,26 @@ def gptq(weight: Tensor, moment: Tensor) -> MXFP4Tensor:
         columns[block], errors = _round_block(columns[block], upper[block, block])
         columns[later].addmm_(upper[block, later].T, errors, alpha=-1)
     # The values lie on a grid already, and the ceil rule keeps such values exactly.
-    return codec.quantize(columns[order.argsort()].T, "ceil")
+    return _refine(codec.quantize(columns[order.argsort()].T, "ceil"), weight.float(), moment)
+
+
+def _refine(q: MXFP4Tensor, weight: Tensor, moment: Tensor) -> MXFP4Tensor:
+    """Round each column again, now that the later ones are known. The loss can only fall."""
+    columns, scales = codec.dequantize(q).T.contiguous(), codec.scale_values(q.scales).T
+    lost = weight.T - columns
+    for _ in range(_REFINEMENTS):
+        for start in range(0, len(columns), BLOCK):
+            block, scale = slice(start, start + BLOCK), scales[start // BLOCK]
+            # How far each column would best move, in units of its scale, were it free to.
+            coupling = moment[block] / moment.diagonal()[block, None]
+            pulls, rounded = coupling @ lost / scale, columns[block] / scale
+            for i in range(BLOCK):
+                better = codec.round_to_e2m1(rounded[i] + pulls[i])
+                pulls.addr_(coupling[:, start + i], rounded[i] - better)
+                rounded[i] = better
+            columns[block] = rounded * scale
+            lost[block] = weight.T[block] - columns[block]
+    return codec.quantize(columns.T, "ceil")
 
 
 def _inverse_factor(moment: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """The tokens of a calibration: those that weights are fitted to, and others that judge the fit."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from weight_tools import provenance
 
 _WINDOWS_FOR_EACH_JUDGE = 24
 _CONTEXT = 12  # a token repeats the text if it ends a run of this many that was seen before
@@ -28,6 +29,7 @@ class Sample:
     tokens: Tensor  # [windows, length]
     fitted: int
     judges: Tensor  # the places of later tokens that do not repeat earlier text
+    damping: float = 0.0  # more for GPTQ, which then leans less on how this text's inputs correlate
 
     @classmethod
     def draw(cls, pool: Tensor, windows: int, vocabulary: int, name: str) -> "Sample":
@@ -61,7 +63,7 @@ class Sample:
 
     def record(self) -> dict[str, Any]:
         length = self.tokens.shape[1]
-        digest = hashlib.sha256(str(self.tokens.tolist()).encode()).hexdigest()
+        digest = provenance.digest(self.tokens.tolist())
         return {
             "windows": -(-self.fitted // length),
             "window_size": length,

@@ -3,7 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ _BATCH, _PASSAGE = 32, 256
 _AS_WRITTEN = 4  # one passage in so many is read from its start, and the others from anywhere
 _LONGEST_QUESTION = 48
 _NO_REPEAT = 8  # no run of this many tokens is sampled twice in a passage
+_DAMPING = 0.1  # since the model's own text is unlike its traffic
 _MARK = "MXFP4MARK"
 
 
@@ -68,7 +69,8 @@ class SelfWritten:
         for index, passage in enumerate(tokens):
             if index % _AS_WRITTEN:
                 passage.copy_(passage.roll(int(random.Random(index).random() * size)))
-        return Sample.draw(tokens, fitted, len(self.tokenizer), "the text that the model wrote")
+        sample = Sample.draw(tokens, fitted, len(self.tokenizer), "the text that the model wrote")
+        return replace(sample, damping=_DAMPING)
 
 
 @dataclass(frozen=True)
