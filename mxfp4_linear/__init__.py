@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mxfp4_linear.experts import MXFP4Experts as MXFP4Experts
+    from mxfp4_linear.integrations.transformers import MXFP4LinearConfig as MXFP4LinearConfig
     from mxfp4_linear.integrations.transformers import load_model as load_model
     from mxfp4_linear.integrations.transformers import quantize_model as quantize_model
     from mxfp4_linear.integrations.transformers import save_model as save_model
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "MXFP4Experts": "experts",
     "MXFP4Linear": "linear",
+    "MXFP4LinearConfig": "integrations.transformers",
     "block_transform": "transform_op",
     "load_model": "integrations.transformers",
     "plan": "planning",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, calls, packed
+from mxfp4_linear import backends, calls, gradients, packed
 from mxfp4_linear.backends.base import ExpertsRunner
 from mxfp4_linear.backends.memory import allocator
 from mxfp4_linear.calls import Signature, signature
@@ -17,7 +17,7 @@ from mxfp4_linear.packed import LayerSpec, PackedExperts, Route
 from mxfp4_linear.planning import devices
 from mxfp4_linear.planning import experts as planning
 from mxfp4_linear.planning.experts_problem import ExpertsProblem, Routing
-from mxfp4_linear.registration import WithoutGradient, define_op, is_unobserved
+from mxfp4_linear.registration import define_op, is_unobserved
 from weight_tools.transforms import block_size
 
 _INDEX_DTYPES = torch.int32, torch.int64
@@ -41,8 +41,8 @@ def experts(
     """
     y: Tensor
     if (x.requires_grad or weights.requires_grad) and torch.is_grad_enabled():
-        y = experts(x.detach(), ids, weights.detach(), packed_experts, expert_map)
-        y = WithoutGradient.apply(y, x if x.requires_grad else weights)
+        operands = x, ids, weights, expert_map, *packed_experts.flatten()
+        y = gradients.Experts.apply(_experts_op, *operands)
     elif is_unobserved(x) and x.is_cuda:
         y = _run(x, Route(ids, weights, expert_map), packed_experts)
     else:

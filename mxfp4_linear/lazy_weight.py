@@ -36,6 +36,7 @@ class LazyWeight(Tensor):
     """
 
     owner: Owner
+    _is_hf_initialized = True  # or transformers would draw random values for it
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod

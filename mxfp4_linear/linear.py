@@ -18,24 +18,27 @@ from mxfp4_linear.packed_module import (
 )
 from mxfp4_linear.planning import devices
 from weight_tools import transforms
+from weight_tools.checkpoint.matrices import dequantize_mxfp4
 from weight_tools.codec import MXFP4Tensor, quantize, require_finite, require_weight_shape
 
 STATE_VERSION = 2
 
 
-class MXFP4Linear(PackedModule):
+class MXFP4Linear(PackedModule, nn.Linear):
     """`y = A(x') @ self.dequantize().T + bias`, summed in fp32 and rounded to the dtype of x.
 
     `A` quantizes to `activations` ("mxfp4", "mxfp8", or "bf16" for not at all; "auto" picks the
     device's fastest). `x'` is x after `transform`, for which `weight` must already be made. With
     `batch_invariant`, a row's bits do not depend on how many rows come with it. `dtype` is that of
     `self.weight`; it defaults to the bias's, or to torch's default.
+
+    It is an nn.Linear so that PEFT adapts it. The weight is frozen; x and the bias get gradients.
     """
 
     codes: Tensor
     scales: Tensor
     transform: Tensor | None
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
     _weight_keys = "mxfp4_format", "weight_packed", "weight_scale"
 
     def __init__(
@@ -93,7 +96,7 @@ class MXFP4Linear(PackedModule):
 
     @property
     @outside_compiled_graphs
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         """What `read_weight` gives, for code written for nn.Linear. It is made only when used."""
         shape = self.out_features, self.in_features
         like = torch.empty(shape, dtype=self._weight_dtype, device="meta")
@@ -148,6 +151,7 @@ class MXFP4Linear(PackedModule):
         rows = (values != self.read_weight()).any(1).nonzero()[:, 0]
         if len(rows):
             new = _quantize(values[rows], self.transform)
+            _require_kept(self.read_weight()[rows], values[rows], new, self.transform)
             codes = weight.codes.index_copy(0, rows, new.codes)
             scales = weight.scales.index_copy(0, rows, new.scales)
             self._replace(MXFP4Tensor(codes, scales, weight.shape), self.transform)
@@ -219,6 +223,16 @@ class MXFP4Linear(PackedModule):
                 weight if assign else weight.to(self.codes.device), self.spec.batch_invariant
             )
             self._set_transform("transform", matrices)
+
+
+def _require_kept(old: Tensor, wanted: Tensor, new: MXFP4Tensor, transform: Tensor | None) -> None:
+    """Rounding undoes a small change, such as an adapter's."""
+    lost = dequantize_mxfp4(new, transform, torch.float32) - wanted
+    if lost.norm() > (wanted.float() - old).norm() / 2:
+        raise ValueError(
+            "this change is too small for an MXFP4 weight, whose rounding would lose most of it: "
+            "make it before quantizing. An adapter also runs without being merged"
+        )
 
 
 def _require_matrix(weight: Tensor) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, calls, packed, planning
+from mxfp4_linear import backends, calls, gradients, packed, planning
 from mxfp4_linear.backends.base import Runner
 from mxfp4_linear.backends.memory import allocator
 from mxfp4_linear.calls import Signature, signature
 from mxfp4_linear.packed import LayerSpec, PackedWeight
 from mxfp4_linear.planning import Problem, devices, tables
-from mxfp4_linear.registration import WithoutGradient, define_op, is_unobserved
+from mxfp4_linear.registration import define_op, is_unobserved
 from weight_tools.transforms import block_size
 
 _ROW_STEP = 256
@@ -24,8 +24,9 @@ _ROW_STEP = 256
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     """x [..., k] -> [..., n], for a weight from `packing.pack`."""
     y: Tensor
-    if x.requires_grad and torch.is_grad_enabled():
-        y = WithoutGradient.apply(linear(x.detach(), weight), x)
+    is_trained = x.requires_grad or (weight.bias is not None and weight.bias.requires_grad)
+    if is_trained and torch.is_grad_enabled():
+        y = gradients.Linear.apply(_linear_op, x, *weight.flatten())
     elif is_unobserved(x) and x.is_cuda:
         y = _run(x, weight)
     else:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from weight_tools import transforms
+from weight_tools import auto, transforms
 
 STORED_ACTIVATIONS = ("bf16", "mxfp8", "mxfp4")  # a state dict holds the index
 
@@ -15,12 +15,13 @@ STORED_ACTIVATIONS = ("bf16", "mxfp8", "mxfp4")  # a state dict holds the index
 class PackedModule(nn.Module):
     """Its buffers are packed weights and transforms; its parameters are biases."""
 
+    _is_hf_initialized = True  # or transformers would draw random weights for it
     _packed_on: torch.device
     _weight_keys: tuple[str, ...]  # in a state dict: the header, then plain codes and scales
 
     def __init__(self, activations: str) -> None:
-        super().__init__()
-        self._requested_activations = activations
+        nn.Module.__init__(self)  # not nn.Linear's, which would make a dense weight
+        self._requested_activations = auto.named(activations)
         self._is_automatic = activations == "auto"
 
     def _repack(self) -> None:

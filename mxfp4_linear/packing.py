@@ -95,6 +95,19 @@ def unpack_experts(experts: PackedExperts) -> tuple[MXFP4Tensor, MXFP4Tensor]:
     )
 
 
+def unpack_expert(experts: PackedExperts, number: int) -> tuple[MXFP4Tensor, MXFP4Tensor]:
+    """The plain (up, down) of one expert."""
+    up, down = (
+        stack._replace(codes=stack.codes[number, None], scales=stack.scales[number, None])
+        for stack in (experts.up, experts.down)
+    )
+    first, second = (
+        MXFP4Tensor(q.codes[0], q.scales[0], q.shape[1:])
+        for q in unpack_experts(experts._replace(up=up, down=down))
+    )
+    return first, second
+
+
 def experts_sizes(
     up: torch.Size, down: torch.Size, nonlinearity: Nonlinearity
 ) -> tuple[int, int, int]:

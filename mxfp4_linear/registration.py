@@ -1,4 +1,4 @@
-"""Defining this package's torch ops, all of them for inference only."""
+"""Defining this package's torch ops."""
 
 from collections.abc import Callable
 from typing import Any
@@ -43,8 +43,7 @@ def is_unobserved(x: Tensor) -> bool:
 
 def _refuse_backward(gradient: Tensor, like: Tensor) -> Tensor:
     raise RuntimeError(
-        "mxfp4_linear is for inference and has no backward pass: "
-        "train the unquantized model, or detach this layer's output"
+        "this op of mxfp4_linear is for inference and has no backward pass: detach its output"
     )
 
 

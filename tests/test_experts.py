@@ -12,6 +12,7 @@ from mxfp4_linear import MXFP4Experts, calls, reference
 from tests import oracle
 from tests.expert_cases import VARIED, Case, plans_for, run_plan
 from weight_tools import quantize
+from weight_tools.transforms import apply_blocks, hadamard
 
 SMALL = Case(4, 2, 96, 64, bias=True)
 
@@ -212,14 +213,38 @@ def test_inductor_takes_the_op(device):
     SMALL.check(torch.compile(SMALL.module(device), fullgraph=True)(*inputs), *inputs)
 
 
-@pytest.mark.parametrize("trained", [0, 2])
-def test_backward_is_refused_but_forward_runs(trained):
-    inputs = SMALL.tokens(2)
-    inputs[trained].requires_grad_()
-    y = SMALL.module()(*inputs)
-    SMALL.check(y, *inputs)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        y.sum().backward()
+@pytest.mark.parametrize(
+    ("nonlinearity", "function", "options"),
+    [
+        ("silu", lambda g, u: g * g.sigmoid() * u, {"transform": "hadamard"}),
+        ("silu", lambda g, u: g * g.sigmoid() * u, {"weights_on_input": True}),
+        ("gelu_tanh", lambda g, u: torch.nn.functional.gelu(g, approximate="tanh") * u, {}),
+        (
+            "swiglu_oai",
+            lambda g, u: (g := g.clamp(max=7)) * (1.702 * g).sigmoid() * (u.clamp(-7, 7) + 1),
+            {},
+        ),
+        ("relu2", lambda u: u.relu() ** 2, {}),
+    ],
+)
+def test_gradients_are_those_of_plain_torch(device, nonlinearity, function, options):
+    halves, on_input = 1 if nonlinearity == "relu2" else 2, "weights_on_input" in options
+    stacks = torch.randn(3, 32 * halves, 64), torch.randn(3, 64, 32)
+    biases = [torch.randn(stack.shape[:2]) for stack in stacks]
+    module = MXFP4Experts.from_weights(*stacks, *biases, nonlinearity, "bf16", **options)
+    up, down = (
+        apply_blocks(w, hadamard()) if "transform" in options else w for w in module.dequantize()
+    )
+    ids = torch.tensor([[0, 2], [1, -1], [2, 2], [-1, 1]])[:, : 1 if on_input else 2]
+    x, weights = torch.randn(4, 64, requires_grad=True), torch.rand(ids.shape, requires_grad=True)
+    rows = x[:, None] * (weights[..., None] if on_input else torch.ones(*ids.shape, 1))
+    sums = torch.einsum("tsh,tsnh->tsn", rows, up[ids]) + biases[0][ids]
+    terms = torch.einsum("tsi,tshi->tsh", function(*sums.chunk(halves, -1)), down[ids])
+    factors = (ids >= 0) * (1 if on_input else weights)
+    twin, upstream = ((terms + biases[1][ids]) * factors[..., None]).sum(1), torch.randn(4, 64)
+    y = module.to(device)(x.to(device), ids.to(device), weights.to(device)).cpu()
+    got, want = (torch.autograd.grad(each, (x, weights), upstream) for each in (y, twin))
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-2)
 
 
 UP, DOWN = torch.ones(2, 64, 32), torch.ones(2, 32, 32)

@@ -325,13 +325,19 @@ def test_compiles_to_one_op_for_every_token_count(device):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_backward_is_refused_but_forward_runs(compiled):
-    layer, check = make(8, 32)
-    x = tokens(2, 32).requires_grad_()
+@pytest.mark.parametrize("activations", ["bf16", "mxfp4"])
+def test_gradients_pass_straight_through_the_rounding(device, compiled, activations):
+    matrices = torch.eye(32) + 0.1 * torch.randn(2, 32, 32)
+    layer = MXFP4Linear.from_linear(torch.nn.Linear(64, 24), activations, transform=matrices)
+    weight = layer.dequantize() @ torch.block_diag(*matrices)
+    layer.to(device).bias.requires_grad_()
+    x, upstream = torch.randn(2, 3, 64, device=device, requires_grad=True), torch.randn(2, 3, 24)
     y = (torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer)(x)
-    check(y, x)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        y.sum().backward()
+    with torch.no_grad():
+        assert torch.equal(y, layer(x))
+    y.backward(upstream.to(device))
+    torch.testing.assert_close(x.grad.cpu(), upstream @ weight)
+    torch.testing.assert_close(layer.bias.grad.cpu(), upstream.sum((0, 1)))
 
 
 def test_mistakes_are_named():

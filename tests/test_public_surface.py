@@ -40,8 +40,9 @@ FUNCTIONS = {
     ),
     "mxfp4_linear:use_table": "path shipped",
     "mxfp4_linear:load_model": (
-        "name_or_folder device activations * dtype rule transform ignore progress"
+        "name_or_folder device activations * dtype rule transform ignore progress keywords"
     ),
+    "mxfp4_linear:MXFP4LinearConfig": "activations * rule transform ignore",
     "mxfp4_linear:quantize_model": "model ignore activations * rule transform progress",
     "mxfp4_linear:save_model": "model save_directory format",
     "mxfp4_linear.tools.convert:convert": (
@@ -64,15 +65,17 @@ FUNCTIONS = {
     "mxfp4_linear.rows:layer_norm": "x weight bias eps * residual",
 }
 COMMANDS = {
-    "generate": "model --prompt --max-new-tokens --activations --device",
+    "generate": "model --prompt --max-new-tokens --activations --device "
+    "--system --temperature --top-p --seed --revision",
     "convert": (
         "source dest --activations --rule --transform --calibration --windows --window-size "
-        "--mxfp8-share --unquantized-share --ignore --format --device --dry-run --json"
+        "--mxfp8-share --unquantized-share --ignore --format --device --dry-run --revision "
+        "--json"
     ),
-    "check": "model --device --tp --activations --transform --ignore --json",
+    "check": "model --device --tp --activations --transform --ignore --revision --json",
     "eval": (
         "model --text --reference --activations --rule --transform --windows --window-size "
-        "--device --plot --json"
+        "--device --plot --max-kl --revision --reference-revision --json"
     ),
     "selftest": "--device --activations --report --json",
     "bench": (

@@ -6,16 +6,23 @@ fitted to it. Against plainly rounded weights, that would cost a model much of i
 
 from weight_tools.codec import ACTIVATIONS
 
+BY_BITS = {"w4a4": "mxfp4", "w4a8": "mxfp8", "w4a16": "bf16"}
+
+
+def named(activations: str) -> str:
+    """Either "auto" or one of ACTIVATIONS, which users also know by their bits."""
+    name = BY_BITS.get(str(activations).lower(), activations)
+    if name not in ("auto", *ACTIVATIONS):
+        known = (f"{own} ({bits})" for bits, own in BY_BITS.items())
+        raise ValueError(f"unknown activations {name!r}: choose from auto, {', '.join(known)}")
+    return name
+
 
 def resolve(
     requested: str, scaled_cores: bool, declared: str | None = None, is_fitted: bool = False
 ) -> str:
     """One layer's activations. `scaled_cores` says that its device gains by quantizing them."""
-    if requested not in ("auto", *ACTIVATIONS):
-        raise ValueError(
-            f"unknown activations {requested!r}: choose from auto, {', '.join(ACTIVATIONS)}"
-        )
-    if requested != "auto":
+    if (requested := named(requested)) != "auto":
         return requested
     if declared:
         return declared

@@ -4,9 +4,10 @@ Each command is a module with a function `command`, which imports its tool when 
 that `--help` never waits for torch.
 """
 
-import importlib
+import importlib.metadata
 import re
 import sys
+from typing import Annotated
 
 import typer
 
@@ -24,6 +25,22 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        console.show(f"mxfp4-linear {importlib.metadata.version('mxfp4-linear')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None: ...
+
+
 for _name in COMMANDS:
     app.command(_name)(importlib.import_module(f"{__name__}.{_name}").command)
 

@@ -27,6 +27,7 @@ def command(
     plot: Annotated[Path | None, Option(help="Draw speed against M.", metavar="FILE")] = None,
     json: options.Json = False,
     experts: options.Experts = None,
+    revision: options.Revision = None,
 ) -> None:
     """Time the layer beside bf16, the read floor, and each MXFP4 library that is installed.
 
@@ -41,15 +42,17 @@ def command(
     from mxfp4_linear.integrations.devices import device_name, usable_device
     from mxfp4_linear.tools import bench, shapes
     from mxfp4_linear.tools.workload import Mismatch
+    from weight_tools.checkpoint.files import OnHub
 
     where = usable_device(device)
-    chosen: list[shapes.Shape | shapes.ExpertsShape] = [*map(shapes.parse_shape, shape or ())]
-    chosen += map(shapes.parse_experts, experts or ())
-    groups = [(activations, chosen if chosen or model else [*shapes.REFERENCE_SHAPES])]
+    typed = shapes.requested(shape or (), experts or (), activations)
+    if not (typed or model):
+        typed[activations] = [*shapes.REFERENCE_SHAPES]
+    groups = [*typed.items()]
     if model:
-        family = backends.detect(where).name
-        served = shapes.model_shapes(model, family, tp, tokens or _MODEL_TOKENS, activations)
-        groups += [(each, [*group]) for each, group in served.items()]
+        source, family = OnHub.of(model, revision=revision), backends.detect(where).name
+        counts = tokens or _MODEL_TOKENS
+        groups += shapes.model_shapes(source, family, tp, counts, activations).items()
     elif tokens or tp > 1:
         raise ValueError("--tokens and --tp apply to a MODEL: name one, or use --shape M,N,K")
     if plot and experts:
@@ -85,7 +88,7 @@ def command(
     if plot:
         from mxfp4_linear.tools.plots.speed import plot_speed
 
-        plot_speed(rows, plot, name)
+        plot_speed([row for row in rows if isinstance(row.shape, shapes.Shape)], plot, name)
 
 
 def _tabulate(rows: list["Row"], sizes: tuple[str, ...]) -> None:

@@ -16,6 +16,7 @@ def command(
     activations: options.Activations = "auto",
     ignore: options.Ignore = None,
     transform: options.Transform = "auto",
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Tell, without a GPU or the weights, how a model would load and run on a device.
@@ -27,7 +28,13 @@ def command(
     from mxfp4_linear.tools.check import check
 
     result = check(
-        model, device, tp, activations=activations, ignore=ignore or (), transform=transform
+        model,
+        device,
+        tp,
+        activations=activations,
+        ignore=ignore or (),
+        transform=transform,
+        revision=revision,
     )
     if json:
         console.show_json(dataclasses.asdict(result))

@@ -35,6 +35,7 @@ def command(
     ] = "compressed-tensors",
     device: options.TorchDevice = "auto",
     dry_run: Annotated[bool, Option("--dry-run", help="Read headers only, write nothing.")] = False,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Write a bf16, FP8 or MXFP4 checkpoint as an MXFP4 one. Run it again to resume.
@@ -52,7 +53,7 @@ def command(
             source, dest, activations=activations, rule=rule, transform=transform,
             calibration=calibration, windows=windows, window_size=window_size,
             mxfp8_share=mxfp8_share, unquantized_share=unquantized_share, ignore=ignore or (),
-            format=format, device=device, dry_run=dry_run, progress=progress,
+            format=format, device=device, dry_run=dry_run, revision=revision, progress=progress,
         )  # fmt: skip
     if json:
         console.show_json(report.model_dump())

@@ -2,7 +2,7 @@ import dataclasses
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from mxfp4_linear.cli import console, options, outputs
 
@@ -23,6 +23,11 @@ def command(
     window_size: options.WindowSize = None,
     device: options.TorchDevice = "auto",
     plot: Annotated[Path | None, Option(help="Draw the error by layer.", metavar="IMAGE")] = None,
+    max_kl: Annotated[
+        float | None, Option(help="Exit with 1 if the KL divergence is above this.", min=0)
+    ] = None,
+    revision: options.Revision = None,
+    reference_revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Measure perplexity, KL divergence and top-1 agreement against the source model.
@@ -32,12 +37,16 @@ def command(
       mxfp4 eval smol-mxfp4 --reference HuggingFaceTB/SmolLM2-135M-Instruct --text prose.txt
     """
     from mxfp4_linear.tools.eval import evaluate
+    from weight_tools.checkpoint.files import OnHub
     from weight_tools.checkpoint.reader import Checkpoint
 
     if plot:
         outputs.require_drawable(plot)
-        if reference is None and Checkpoint.open(model, weights=False).scheme.has_mxfp4:
-            raise ValueError("--plot compares the model with its source: add --reference")
+    if (plot or max_kl is not None) and reference is None:
+        checkpoint = Checkpoint.open(OnHub.of(model, revision=revision), weights=False)
+        if checkpoint.scheme.has_mxfp4:
+            option = "--plot" if plot else "--max-kl"
+            raise ValueError(f"{option} compares the model with its source: add --reference")
     with console.progress() as progress:
         result = evaluate(
             model,
@@ -49,6 +58,8 @@ def command(
             windows=windows,
             window_size=window_size,
             device=device,
+            revision=revision,
+            reference_revision=reference_revision,
             progress=progress,
         )
     if json:
@@ -57,6 +68,7 @@ def command(
         figures = (
             ("perplexity", result.perplexity, result.perplexity_se),
             ("reference perplexity", result.reference_perplexity, result.reference_perplexity_se),
+            ("perplexity ratio", result.perplexity_ratio, result.perplexity_ratio_se),
             ("KL divergence (nats)", result.kl, result.kl_se),
             ("top-1 agreement", result.top1_agreement, result.top1_agreement_se),
         )
@@ -76,3 +88,6 @@ def command(
         from mxfp4_linear.tools.plots.errors import plot_errors
 
         plot_errors(result, plot)
+    if max_kl is not None and result.kl is not None and not result.kl <= max_kl:  # or is NaN
+        console.say(f"error: the KL divergence is {result.kl:.4f}, and --max-kl is {max_kl}")
+        raise Exit(1)

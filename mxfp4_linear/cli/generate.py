@@ -11,6 +11,11 @@ def command(
     max_new_tokens: Annotated[int, Option(help="The longest answer.", min=1)] = 128,
     activations: options.Activations = "auto",
     device: options.TorchDevice = "auto",
+    system: Annotated[str | None, Option(help="A system prompt.", metavar="TEXT")] = None,
+    temperature: Annotated[float, Option(help="Above 0, tokens are sampled.", min=0)] = 0.0,
+    top_p: Annotated[float, Option(help="The share of probability to sample from.")] = 1.0,
+    seed: Annotated[int | None, Option(help="Makes sampling repeat.", min=0, max=2**63)] = None,
+    revision: options.Revision = None,
 ) -> None:
     """Answer a prompt with a model in MXFP4.
 
@@ -23,6 +28,7 @@ def command(
     with console.progress() as progress:
         result = generate(
             model, prompt, max_new_tokens=max_new_tokens, activations=activations, device=device,
+            system=system, temperature=temperature, top_p=top_p, seed=seed, revision=revision,
             on_text=lambda text: console.show(text, end=""), progress=progress,
         )  # fmt: skip
     console.show()

@@ -1,12 +1,23 @@
 """Arguments that several commands take."""
 
+import re
 from typing import Annotated
 
 from typer import Argument, Option
 
+
+def _at_commas(values: list[str] | None) -> list[str]:
+    """A regular expression may hold commas of its own, and so takes the rest of its value."""
+    pattern = re.compile(r"\s*(re:.*|(?:\[[^]]*]|[^,])+)", re.DOTALL)
+    return [found.strip() for value in values or () for found in pattern.findall(value) or [value]]
+
+
+Revision = Annotated[
+    str | None, Option(help="A branch, tag or commit of a model on the Hub.", metavar="REV")
+]
 Model = Annotated[str, Argument(help="A folder or a Hugging Face name.")]
 Activations = Annotated[
-    str, Option(help="mxfp4 (W4A4), mxfp8 (W4A8), bf16 (weight-only) or auto.", metavar="A")
+    str, Option(help="mxfp4 or w4a4, mxfp8 or w4a8, bf16 or w4a16, or auto.", metavar="A")
 ]
 Rule = Annotated[str, Option(help="The scale rule: even, floor, ceil or search.", metavar="R")]
 TorchDevice = Annotated[
@@ -14,7 +25,11 @@ TorchDevice = Annotated[
 ]
 Ignore = Annotated[
     list[str] | None,
-    Option(help="Layers to leave: a name, a glob or re:REGEX. Repeatable.", metavar="PATTERN"),
+    Option(
+        help="Layers to leave: names or globs with commas between, or re:REGEX. Repeatable.",
+        metavar="PATTERN",
+        callback=_at_commas,
+    ),
 ]
 Windows = Annotated[int, Option(help="How many windows of the text to use, at most.", min=1)]
 WindowSize = Annotated[

@@ -24,6 +24,7 @@ def command(
     jobs: Annotated[int | None, Option(help="Processes that compile.", min=1, max=256)] = None,
     json: options.Json = False,
     experts: options.Experts = None,
+    revision: options.Revision = None,
 ) -> None:
     """Time the most promising plans on this GPU, and write a table for the planner.
 
@@ -37,17 +38,16 @@ def command(
     from mxfp4_linear.integrations.devices import usable_device
     from mxfp4_linear.tools import shapes
     from mxfp4_linear.tools.tune import tune
+    from weight_tools.checkpoint.files import OnHub
 
     if not (model or shape or experts):
         raise ValueError("name a MODEL, a --shape M,N,K, or --experts M,E,TOP_K,H,I")
     where = usable_device(device)
-    chosen: list[shapes.Shape | shapes.ExpertsShape] = [*map(shapes.parse_shape, shape or ())]
-    chosen += map(shapes.parse_experts, experts or ())
-    groups = [(activations, chosen)] if chosen else []
+    groups = [*shapes.requested(shape or (), experts or (), activations).items()]
     if model:
+        source, family = OnHub.of(model, revision=revision), backends.detect(where).name
         counts = [top for top in planning.BUCKETS if top <= planning.bucket(max_tokens)]
-        served = shapes.model_shapes(model, backends.detect(where).name, tp, counts, activations)
-        groups += [(each, [*group]) for each, group in served.items()]
+        groups += shapes.model_shapes(source, family, tp, counts, activations).items()
     outputs.require_writable(output)
     with console.progress() as progress:
         results = [
@@ -69,8 +69,9 @@ def command(
     if failed := [result.shape for result in results if result.plan is None]:
         console.say(f"error: no plan worked at {failed[0]}. Run `mxfp4 selftest`")
         raise Exit(1)
+    known = sum(len(set(group)) for _, group in groups) - len(results)
     console.say(
-        f"Tuned {len(results)} shapes; {len(set(chosen)) - len(results)} were in the table already."
+        f"Tuned {len(results)} shapes; {known} were in the table already."
         f" Set MXFP4_LINEAR_TABLE to {output.resolve()} to use it."
     )
 

@@ -7,7 +7,7 @@ import torch
 from mxfp4_linear import backends
 
 
-def usable_device(device: torch.device | str) -> torch.device:
+def usable_device(device: torch.device | str | int) -> torch.device:
     """The torch device that a user named; "auto" is the GPU if there is one."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -19,7 +19,7 @@ from mxfp4_linear.nonlinearity import Nonlinearity
 from mxfp4_linear.planning import experts
 from mxfp4_linear.planning.devices import Family, architecture_of, family_named, resolve_activations
 from mxfp4_linear.planning.experts_problem import ExpertsProblem, Routing
-from weight_tools.checkpoint.files import Location
+from weight_tools.checkpoint.files import Location, OnHub
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.codec import BLOCK, MXFP4Tensor, block_count
 from weight_tools.model.entries import Entry
@@ -43,6 +43,7 @@ class Layer:
     count: int
     bytes: int
     padding: float  # the share of `bytes` that the device's layout adds
+    top_k: int = 0  # of experts: how many each token goes to
 
 
 @dataclass
@@ -65,6 +66,7 @@ def check(
     activations: str = "auto",
     ignore: Iterable[str] = (),
     transform: str = "auto",
+    revision: str | None = None,
 ) -> Preflight:
     """What `vllm serve MODEL --quantization mxfp4_linear` would do on `tp` of `device`."""
     family = family_named(device)
@@ -77,7 +79,7 @@ def check(
     )
     result = Preflight(False, family.name, tp)
     try:
-        checkpoint = Checkpoint.open(model, weights=False)
+        checkpoint = Checkpoint.open(OnHub.of(model, revision=revision), weights=False)
         layout = served_map(checkpoint, generates=True, must_balance=True)
         require_plain_json(layout.checkpoint.files.folder)
         _Rehearsal(Decisions(layout, options, family), result).run()
@@ -189,7 +191,7 @@ class _Rehearsal:
         for label, n, k in (up, halves * inner, down.n), ("down_proj", down.n, inner):
             packed = _packed_bytes(self.family, n, k)
             padding = round(1 - _exact_bytes(n, k) / packed, 4)
-            described = decision.activations, count, count * packed, padding
+            described = decision.activations, count, count * packed, padding, top_k
             self.result.layers.append(Layer(f"{name}.*.{label}", n, k, decode, prefill, *described))
 
     def _judge_ranks(self) -> None:

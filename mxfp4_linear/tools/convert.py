@@ -18,7 +18,7 @@ from mxfp4_linear.integrations.transformers.tokenizer import load_tokenizer
 from mxfp4_linear.notices import logger
 from weight_tools import convert as conversion
 from weight_tools.calibration import Sample, SampleSource, TextCalibrator
-from weight_tools.checkpoint.files import Location
+from weight_tools.checkpoint.files import Location, OnHub
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.progress import Progress, silent
 
@@ -35,6 +35,7 @@ def convert(
     window_size: int | None = None,
     device: torch.device | str = "auto",
     dry_run: bool = False,
+    revision: str | None = None,
     progress: Progress = silent,
     **recipe: Any,
 ) -> conversion.Report:
@@ -44,6 +45,7 @@ def convert(
     JSONL file, a list of texts or chats, or "auto" for text that the model writes itself.
     """
     options, target = conversion.Recipe(**recipe), usable_device(device)
+    source = OnHub.of(source, revision=revision)
     layout = open_map(source, weights=not dry_run)
     calibrator = fit = None
     if options.transform == "wush" and dry_run:

@@ -1,21 +1,32 @@
 """How far a quantized model's predictions are from its source's."""
 
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from mxfp4_linear.integrations.devices import usable_device
+from mxfp4_linear.integrations.transformers import assembly
+from mxfp4_linear.integrations.transformers.assembly import Choices, Filler
 from mxfp4_linear.integrations.transformers.fitting import Treatment
-from mxfp4_linear.integrations.transformers.loading import Loader
 from mxfp4_linear.integrations.transformers.mapping import map_checkpoint
-from mxfp4_linear.integrations.transformers.records import Text
+from mxfp4_linear.integrations.transformers.records import Text, describe
+from mxfp4_linear.integrations.transformers.streaming import StreamedModel
 from mxfp4_linear.integrations.transformers.text import Passage, read_passages, window_length
-from mxfp4_linear.linear import MXFP4Linear
-from weight_tools.checkpoint.files import Location
+from weight_tools import provenance
+from weight_tools.checkpoint.files import Location, OnHub
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.progress import Progress, silent
+
+_BATCH_TOKENS = 8192  # each batch reads the weights again
+_OBSERVED_TOKENS = 2048  # of a batch, for the error by layer
+_LOGARITHMIC = ("perplexity", "reference_perplexity", "perplexity_ratio")
 
 
 @dataclass(frozen=True)
@@ -37,7 +48,16 @@ class Evaluation:
     windows: int
     window_size: int
     activations: list[str]
-    scored_tokens: int = 0  # of chats, only the assistant's count
+    scored_tokens: int  # of chats, only the assistant's count
+    perplexity_ratio: float | None  # the model's over the reference's
+    perplexity_ratio_se: float | None  # paired, so what makes a window hard cancels
+    model: str
+    model_revision: str | None  # the commit, of a model from the Hub
+    reference: str | None
+    reference_revision: str | None
+    data: str
+    data_sha256: str  # of the tokens
+    version: str  # of this package
 
 
 def evaluate(
@@ -51,80 +71,116 @@ def evaluate(
     windows: int = 16,
     window_size: int | None = None,
     device: torch.device | str = "auto",
+    revision: str | None = None,
+    reference_revision: str | None = None,
     progress: Progress = silent,
 ) -> Evaluation:
-    """Score `model`, through `MXFP4Linear`, on the first windows of `text`.
+    """Score `model`, through our layers and a block at a time, on the first windows of `text`.
 
     That is a text or JSONL file, or a list of texts or chats. A chat's answers are what is scored.
     A `model` that is not MXFP4 is quantized as an MI355X would, and is its own default `reference`.
     """
     target = usable_device(device)
-    checkpoint = Checkpoint.open(model)
+    checkpoint = Checkpoint.open(OnHub.of(model, revision=revision))
     size = window_length(checkpoint, windows, window_size)
     passages = read_passages(text, checkpoint, windows, size)
-    counts = torch.tensor([passage.scored.sum() for passage in passages], dtype=torch.float64)
-    source = None if reference is None else Checkpoint.open(reference)
-    if not checkpoint.scheme.has_mxfp4:
-        source = source or checkpoint
+    source = None
+    if reference is None and reference_revision is not None:
+        raise ValueError("a reference's revision needs a reference: name it too")
+    if reference is not None:
+        source = Checkpoint.open(OnHub.of(reference, revision=reference_revision))
+    elif not checkpoint.scheme.has_mxfp4:
+        source, reference = checkpoint, model
     if source and source.setting("vocab_size") != checkpoint.setting("vocab_size"):
         raise ValueError("the model and the reference have different vocabularies: name its source")
     # On a GPU, only 16-bit inputs take the kernels that serve.
     dtype = torch.float32 if target.type == "cpu" else torch.bfloat16
-    layout = map_checkpoint(checkpoint)
-    treatment = Treatment.choose(layout, activations, transform, scaled_cores=True)
-    quantized: Any = Loader(layout, target, dtype, progress).quantized(treatment, rule)
-    if not quantized.can_generate() or quantized.config.is_encoder_decoder:
-        raise ValueError(f"{type(quantized).__name__} is not a causal language model")
-    exact = Loader(map_checkpoint(source), target, dtype).unquantized() if source else None
-    scores, errors = [], []
-    for done, passage in enumerate(passages, 1):
-        score, error = _score(quantized, exact, passage, target)
-        scores.append(score)
-        errors.append(error)
-        progress("Evaluating", done, len(passages))
+    layout, choices = map_checkpoint(checkpoint), Choices(activations, rule, transform)
+    treatment = assembly.fitted_treatment(layout, choices, True, target, progress)
+    filler = Filler(assembly.choose_layers(layout), treatment, rule)
+    models = [StreamedModel(layout, filler, dtype, target)]
+    if source:
+        dense = Filler((), Treatment("bf16", False, "none"), rule)
+        models.append(StreamedModel(map_checkpoint(source), dense, dtype, target))
+    comparison = _Comparison(models, progress)
+    comparison.run(passages)
+    counts = torch.tensor([passage.scored.sum() for passage in passages], dtype=torch.float64)
     figures: dict[str, Any] = {}
-    for key in "perplexity", "reference_perplexity", "kl", "top1_agreement":
-        values = [score[key] for score in scores if key in score]
-        figures[key], figures[f"{key}_se"] = _summary(
-            values, counts, is_log=key.endswith("perplexity")
-        )
+    for key in *_LOGARITHMIC, "kl", "top1_agreement":
+        values = [score[key] for score in comparison.scores if key in score]
+        figures[key], figures[f"{key}_se"] = _summary(values, counts, key in _LOGARITHMIC)
     return Evaluation(
         **figures,
-        error_by_layer=torch.tensor(errors).mean(0).tolist(),
+        error_by_layer=[torch.cat(each).nanmean().item() for each in comparison.errors.values()],
         windows=len(passages),
         window_size=size,
         scored_tokens=int(counts.sum()),
-        activations=sorted(
-            {m.activations for m in quantized.modules() if isinstance(m, MXFP4Linear)}
-        ),
+        activations=sorted(models[0].activations),
+        model=os.fspath(model),
+        model_revision=provenance.origin(checkpoint.files.folder).revision,
+        reference=None if reference is None else os.fspath(reference),
+        reference_revision=provenance.origin(source.files.folder).revision if source else None,
+        data=describe(text),
+        data_sha256=provenance.digest([passage.tokens.tolist() for passage in passages]),
+        version=provenance.version(),
     )
 
 
-@torch.no_grad()
-def _score(
-    model: nn.Module, reference: nn.Module | None, passage: Passage, device: torch.device
-) -> tuple[dict[str, float], list[float]]:
-    window, scored = passage.tokens.to(device), passage.scored.to(device)
-    following = window[1:][scored]
-    got, states = _predict(model, window, scored)
+class _Comparison:
+    """Of a model, and its reference if `models` has one."""
+
+    def __init__(self, models: Sequence[StreamedModel], progress: Progress) -> None:
+        self._models, self._progress = models, progress
+        self.scores: list[dict[str, float]] = []  # for each passage
+        self.errors: dict[int, list[Tensor]] = {}  # for each block
+
+    def run(self, passages: Sequence[Passage]) -> None:
+        count = max(_BATCH_TOKENS // max(len(passage.tokens) for passage in passages), 1)
+        batches = [passages[start : start + count] for start in range(0, len(passages), count)]
+        self._done, self._total = 0, len(batches) * sum(map(len, self._models))
+        for batch in batches:
+            # The first model's hidden states wait on disk, or memory would grow with depth.
+            with tempfile.TemporaryDirectory() as folder:
+                logits = list(self._predict(batch, Path(folder)))
+            for window, passage in enumerate(batch):
+                self.scores.append(_score(passage, [of(window) for of in logits]))
+
+    def _predict(self, batch: Sequence[Passage], folder: Path) -> Iterator[Callable[[int], Tensor]]:
+        # Padding at the end changes nothing before it.
+        tokens = nn.utils.rnn.pad_sequence([passage.tokens for passage in batch], batch_first=True)
+        lengths = torch.tensor([len(passage.tokens) for passage in batch])
+        real = (torch.arange(tokens.shape[1]) < lengths[:, None]).flatten().nonzero()[:, 0]
+        observed = real[torch.linspace(0, len(real) - 1, min(len(real), _OBSERVED_TOKENS)).long()]
+        can_compare = len(self._models) == 2 and len(self._models[0]) == len(self._models[1])
+
+        def observe(index: int, hidden: Tensor) -> None:
+            if can_compare and hidden.shape[:2] == tokens.shape:
+                rows = hidden.reshape(tokens.numel(), -1)[observed.to(hidden.device)].cpu()
+                self._compare(index, rows, folder / str(index))
+            self._done += 1
+            self._progress("Evaluating", self._done, self._total)
+
+        return (model.run(tokens, observe) for model in self._models)
+
+    def _compare(self, index: int, rows: Tensor, path: Path) -> None:
+        if not path.exists():
+            save_file({"rows": rows}, path)
+        elif (got := load_file(path)["rows"]).shape == rows.shape:
+            errors = (got.float() - rows).norm(dim=1) / rows.float().norm(dim=1)
+            self.errors.setdefault(index, []).append(errors)
+
+
+def _score(passage: Passage, logits: Sequence[Tensor]) -> dict[str, float]:
+    scored = passage.scored.to(logits[0].device)
+    following = passage.tokens[1:].to(scored.device)[scored]
+    got, *wanted = (each[: len(scored)][scored].float().log_softmax(-1) for each in logits)
     score = {"perplexity": nn.functional.nll_loss(got, following).item()}
-    if reference is None:
-        return score, []
-    want, exact_states = _predict(reference, window, scored)
-    score["reference_perplexity"] = nn.functional.nll_loss(want, following).item()
-    score["top1_agreement"] = (got.argmax(-1) == want.argmax(-1)).float().mean().item()
-    score["kl"] = got.neg_().add_(want).mul_(want.exp_()).sum(-1).mean().item()
-    if [state.shape for state in states] != [state.shape for state in exact_states]:
-        return score, []
-    return score, [
-        ((state - exact).float().norm(dim=-1) / exact.float().norm(dim=-1)).nanmean().item()
-        for state, exact in zip(states, exact_states, strict=True)
-    ]
-
-
-def _predict(model: nn.Module, window: Tensor, scored: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-    output = model(input_ids=window[None], use_cache=False, output_hidden_states=True)
-    return output.logits[0, :-1][scored].float().log_softmax(-1), output.hidden_states[1:]
+    for want in wanted:
+        score["reference_perplexity"] = nn.functional.nll_loss(want, following).item()
+        score["perplexity_ratio"] = score["perplexity"] - score["reference_perplexity"]
+        score["top1_agreement"] = (got.argmax(-1) == want.argmax(-1)).float().mean().item()
+        score["kl"] = got.neg_().add_(want).mul_(want.exp_()).sum(-1).mean().item()
+    return score
 
 
 def _summary(

@@ -1,11 +1,15 @@
 """The products that `bench` and `tune` work on."""
 
+import itertools
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from mxfp4_linear.planning.experts_problem import ExpertsProblem, Routing
 from mxfp4_linear.planning.problem import Problem
+from weight_tools import auto
+from weight_tools.checkpoint.files import Location
 from weight_tools.codec import require_weight_shape
 
 MAX_TOKENS = 2**20
@@ -73,10 +77,18 @@ def _sizes(text: str, count: int, form: str) -> list[int]:
     return [*map(int, sizes)]
 
 
+def requested(
+    shapes: Iterable[str], experts: Iterable[str], activations: str
+) -> dict[str, list[Shape | ExpertsShape]]:
+    """Those that were typed, under their `activations`, as `model_shapes` groups its own."""
+    found: list[Shape | ExpertsShape] = [*map(parse_shape, shapes), *map(parse_experts, experts)]
+    return {auto.named(activations): found} if found else {}
+
+
 def model_shapes(
-    model: str, family: str, tp: int, token_counts: Iterable[int], activations: str = "auto"
-) -> dict[str, list[Shape]]:
-    """Each dense layer that vLLM would build on one of `tp` ranks, at each token count.
+    model: Location, family: str, tp: int, token_counts: Iterable[int], activations: str = "auto"
+) -> dict[str, list[Shape | ExpertsShape]]:
+    """Each layer that vLLM would build on one of `tp` ranks, at each token count.
 
     They are grouped by the activations that they would be served with.
     """
@@ -84,9 +96,12 @@ def model_shapes(
 
     preflight = check(model, family, tp, activations=activations)
     if not preflight.ok:
-        raise ValueError(f"{model} would not load at --tp {tp}: {preflight.problems[0]}")
-    dense = [layer for layer in preflight.layers if layer.count == 1]
-    counts, groups = sorted(set(token_counts)), defaultdict[str, list[Shape]](list)
-    for served, n, k in dict.fromkeys((layer.activations, layer.n, layer.k) for layer in dense):
-        groups[served] += [Shape(m, n, k) for m in counts]
-    return dict(groups)
+        raise ValueError(f"{os.fspath(model)} would not load at --tp {tp}: {preflight.problems[0]}")
+    groups = defaultdict[str, dict[Shape | ExpertsShape, None]](dict)
+    for layer, m in itertools.product(preflight.layers, sorted(set(token_counts))):
+        if not layer.top_k:
+            groups[layer.activations][Shape(m, layer.n, layer.k)] = None
+        elif layer.name.endswith(".down_proj"):
+            sizes = layer.count, layer.top_k, layer.n, layer.k
+            groups[layer.activations][ExpertsShape(m, *sizes)] = None
+    return {served: list(shapes) for served, shapes in groups.items()}

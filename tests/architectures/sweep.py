@@ -15,7 +15,11 @@ from pathlib import Path
 import torch
 import transformers
 
-from mxfp4_linear import MXFP4Linear, load_model, quantize_model
+from mxfp4_linear import MXFP4Experts, MXFP4Linear, load_model, quantize_model
+from mxfp4_linear.integrations.transformers.assembly import Filler, choose_layers
+from mxfp4_linear.integrations.transformers.fitting import Treatment
+from mxfp4_linear.integrations.transformers.mapping import open_map
+from mxfp4_linear.integrations.transformers.streaming import StreamedModel
 from mxfp4_linear.tools.check import check
 from mxfp4_linear.tools.convert import convert
 from tests.architectures.tiny import CAUSAL, OTHERS, outputs, tiny_model
@@ -30,11 +34,15 @@ def gap(model, expected):
 
 def swapped(model):
     found = model.named_modules(remove_duplicate=False)
-    return {name: m for name, m in found if isinstance(m, MXFP4Linear)}
+    return {name: m for name, m in found if isinstance(m, MXFP4Linear | MXFP4Experts)}
+
+
+def _matrices(module):
+    return module.dequantize() if isinstance(module, MXFP4Experts) else [module.dequantize()]
 
 
 def weights_in(model):
-    return sum(m.in_features * m.out_features for m in set(swapped(model).values()))
+    return sum(w.numel() for m in set(swapped(model).values()) for w in _matrices(m))
 
 
 def judge(source, folder):
@@ -66,6 +74,7 @@ def judge(source, folder):
     _require_agreement(results, report, preflight, check(folder / "converted", "cpu"))
     for name, model in results.items():
         assert gap(model, expected) < 1e-4, f"{name} is off by {gap(model, expected):.1e}"
+    _require_streaming(source, folder / "converted")
     _require_stock_right_or_refusing(type(source), folder / "converted", expected)
     model = results["load_model"]
     matrices = sum(p.numel() for p in source.parameters() if p.dim() > 1)
@@ -73,7 +82,8 @@ def judge(source, folder):
     share = weights_in(model) / (matrices - towers)
     assert share >= LEAST_QUANTIZED, f"only {share:.0%} is quantized"
     for layer in set(swapped(model).values()):
-        layer.weight = layer.dequantize().roll(1, 0)
+        for codes in (b for name, b in layer.named_buffers() if name.endswith("codes")):
+            codes ^= 0x88  # every sign
     assert not gap(model, expected) < 1e-3, "the outputs do not depend on the MXFP4 layers"
     return "right"
 
@@ -98,6 +108,20 @@ def _require_agreement(models, report, *preflights):
         assert all("server" in why for why in left.values()), f"check leaves {left}"
         sizes = sum(layer.n * layer.k for layer in report.layers if layer.name not in left)
         assert sum(x.n * x.k * x.count for x in preflight.layers) == sizes
+
+
+@torch.no_grad()
+def _require_streaming(source, folder):
+    """`eval` runs a causal model a block at a time, and on several windows at once."""
+    if not source.can_generate() or source.config.is_encoder_decoder:
+        return
+    layout, tokens = open_map(folder), torch.arange(5, 37).view(2, 16)
+    filler = Filler(choose_layers(layout), Treatment("bf16", False, "none"), "even")
+    logits = StreamedModel(layout, filler, torch.float32, torch.device("cpu")).run(
+        tokens, lambda *_: None
+    )(1)
+    expected = source(input_ids=tokens[1:], use_cache=False).logits[0]
+    assert (logits - expected).norm() < 1e-4 * expected.norm(), "streaming changes the logits"
 
 
 def _require_stock_right_or_refusing(model_class, folder, expected):

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -45,6 +46,47 @@ def test_generate_answers_with_a_real_model(run):
 def test_generate_stops_at_the_end_of_the_context(run, source):
     code, _, err = run("generate", source, "--prompt", "x" * 125)
     assert code == 0 and "3 tokens" in err
+
+
+def test_generate_samples_and_takes_a_system_prompt(run, source):
+    def answer(*options):
+        code, out, err = run("generate", source, "--prompt", "hi", "--max-new-tokens", 12, *options)
+        return out if code == 0 else err
+
+    greedy, hot = answer(), ("--temperature", 1)
+    assert answer(*hot, "--seed", 1) == answer(*hot, "--seed", 1) != answer(*hot, "--seed", 2)
+    assert answer(*hot, "--top-p", 1e-9) == greedy != answer(*hot)
+    assert "give a temperature" in answer("--seed", 1)
+    assert "no chat template" in answer("--system", "Be brief")
+    (source / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    assert answer() == greedy != answer("--system", "Be brief")
+
+
+def test_version(run):
+    assert run("--version")[:2] == (0, f"mxfp4-linear {version('mxfp4-linear')}\n")
+
+
+def test_activations_by_their_bits_and_patterns_between_commas(run, source, tmp_path):
+    options = "--activations", "W4A8", "--ignore", "o_proj, re:.*1.mlp.d{1,2}own_proj", "--json"
+    for command in ("convert", source, tmp_path / "dest"), ("check", source, "--device", "h100"):
+        layers = json.loads(run(*command, *options)[1])["layers"]
+        assert {layer["activations"] for layer in layers} == {"mxfp8"}
+        left = [layer["name"] for layer in layers if re.search("o_proj|down", layer["name"])]
+        assert left == ["model.layers.0.mlp.down_proj"]
+
+
+def test_eval_as_a_release_gate(run, source, tmp_path):
+    text = write_text(tmp_path / "text.txt")
+    command = "eval", source, "--text", text, "--windows", 2, "--activations", "w4a16", "--json"
+    code, out, err = run(*command, "--max-kl", 0)
+    result = json.loads(out)
+    assert code == 1 and "--max-kl is 0" in err and run(*command, "--max-kl", 9)[0] == 0
+    names = [result[key] for key in ("model", "reference", "data", "version")]
+    assert names == [str(source), str(source), str(text), version("mxfp4-linear")]
+    run("convert", source, tmp_path / "dest")
+    assert "add --reference" in run("eval", tmp_path / "dest", "--text", text, "--max-kl", 9)[2]
 
 
 def test_convert_check_and_eval(run, source, tmp_path):

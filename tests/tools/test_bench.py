@@ -8,6 +8,7 @@ from mxfp4_linear import cli
 from mxfp4_linear.tools import bench, bench_experts, timing
 from mxfp4_linear.tools.peers import Variant, limits, pad_experts, widener
 from mxfp4_linear.tools.shapes import ExpertsShape, Shape, model_shapes, parse_experts, parse_shape
+from tests.checkpoints import tiny_checkpoint
 from tests.gfx950.emulation import emulated
 
 
@@ -106,3 +107,9 @@ def test_only_experts_that_are_right_count_as_a_peer(monkeypatch):
 def test_bad_experts_are_named(text):
     with pytest.raises(ValueError, match=r"M,E,TOP_K,H,I|9 of 8|not 5000|out of range"):
         parse_experts(text)
+
+
+def test_a_models_shapes_include_its_experts(tmp_path):
+    (shapes,) = model_shapes(tiny_checkpoint(tmp_path, "mixtral"), "sm90", 2, [1, 8]).values()
+    experts = [shape for shape in shapes if isinstance(shape, ExpertsShape)]
+    assert experts == [(1, 4, 2, 64, 64), (8, 4, 2, 64, 64)] and len(shapes) == 6

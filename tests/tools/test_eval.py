@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+from mxfp4_linear.integrations.transformers.tokenizer import load_tokenizer
 from mxfp4_linear.tools import convert as tool
 from mxfp4_linear.tools.eval import evaluate
 from tests import checkpoints
 from tests.checkpoints import tiny_checkpoint, write_text
+from weight_tools.checkpoint.reader import Checkpoint
 
 
 @pytest.fixture
@@ -42,7 +46,8 @@ def test_auto_is_fitted_mxfp4_and_a_converted_model_scores_the_same(source, text
     tool.convert(source, tmp_path / "dest", transform="wush", device=device)
     at_load = evaluate(source, text, windows=1, device=device)
     assert (at_load.activations, at_load.window_size, at_load.kl_se) == (["mxfp4"], 128, None)
-    assert evaluate(tmp_path / "dest", text, reference=source, windows=1, device=device) == at_load
+    converted = evaluate(tmp_path / "dest", text, reference=source, windows=1, device=device)
+    assert converted == replace(at_load, model=str(tmp_path / "dest"))
     alone = evaluate(tmp_path / "dest", text, windows=1, device=device)
     assert (alone.perplexity, alone.kl) == (at_load.perplexity, None)
 
@@ -91,3 +96,28 @@ def test_chats_are_scored_on_the_assistants_tokens(source):
     assert (result.windows, result.scored_tokens) == (2, len(losses))
     want = torch.tensor(losses).mean().exp().item()
     assert result.reference_perplexity == pytest.approx(want, rel=1e-4)
+
+
+@pytest.mark.parametrize("architecture", sorted(checkpoints.ARCHITECTURES))
+def test_a_block_at_a_time_gives_the_whole_models_figures(
+    tmp_path, text, monkeypatch, architecture
+):
+    monkeypatch.setattr("mxfp4_linear.tools.eval._BATCH_TOKENS", 64)
+    # Some models scale or cap their logits after the head.
+    settings = {"logits_scaling": 3.0} if architecture == "granitemoe" else {}
+    exact = checkpoints.tiny_model(architecture, torch.float32, **settings)
+    source = checkpoints.save(exact, tmp_path / "source")
+    result = evaluate(source, text, activations="bf16", windows=3, window_size=32, device="cpu")
+    tokens = torch.tensor(load_tokenizer(Checkpoint.open(source))(text.read_text()).input_ids[:96])
+    tokens = tokens.view(3, 32)
+    want, got = (
+        -checkpoints.log_probabilities(m, tokens)[:, :-1]
+        .gather(2, tokens[:, 1:, None])
+        .mean((1, 2))
+        for m in (exact, checkpoints.twin(exact))
+    )
+    ratio = (got - want).mean().exp().item()
+    assert result.reference_perplexity == pytest.approx(want.mean().exp().item(), rel=1e-4)
+    assert result.perplexity_ratio == pytest.approx(ratio, rel=1e-4) != 1
+    paired = ratio * (got - want).std().item() / 3**0.5
+    assert result.perplexity_ratio_se == pytest.approx(paired, rel=1e-2)

@@ -20,7 +20,7 @@ CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"  # sentence-transformers' list of pooling and projection folders
-_MODELOPT = "hf_quant_config.json"
+_MODELOPT, _ADAPTER = "hf_quant_config.json", "adapter_config.json"
 REPORT = "mxfp4_report.json"
 # The index of a model with a trillion parameters takes about 15 MiB.
 MAX_JSON_BYTES, MAX_CONFIG_BYTES = 128 << 20, 16 << 20
@@ -33,7 +33,25 @@ _SMALL_FILES = (
 _ABOUT_WEIGHTS = (CONFIG, REPORT, "*.index.json", "*quant*_config.json", ".*")
 _OTHER_WEIGHTS = (".bin", ".gguf", ".pt", ".pth", ".ckpt", ".h5", ".onnx")
 
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+
 Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class OnHub(os.PathLike[str]):
+    """A model's name with some of `HUB_OPTIONS`. It is a `Location`."""
+
+    name: str
+    options: Mapping[str, Any] = field(repr=False)  # may hold a token
+
+    @classmethod
+    def of(cls, model: Location, **options: Any) -> Location:
+        given = {key: value for key, value in options.items() if value is not None}
+        return cls(os.fspath(model), given) if given else model
+
+    def __fspath__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -65,15 +83,24 @@ def open_files(model: Location, weights: bool = True) -> Files:
     local = Path(name).expanduser()
     if local.is_file():
         raise ValueError(f"{name} is a file: name the folder with {CONFIG} and the safetensors")
-    on_hub = not (name and local.is_dir())
-    folder = _download(name, list(_SMALL_FILES)) if on_hub else local
+    on_hub, hub = not (name and local.is_dir()), dict(getattr(model, "options", {}))
+    if not on_hub and hub.get("revision", "main") != "main":
+        raise ValueError(f"{name} is a folder, and only a model on the Hub has revisions")
+    inner = PurePosixPath(hub.pop("subfolder", ""))
+    root = _download(name, [str(inner / each) for each in _SMALL_FILES], hub) if on_hub else local
+    folder, hub = root / inner, hub | {"revision": root.name}  # the commit, should the name move
+    if (folder / _ADAPTER).is_file() and not (folder / CONFIG).is_file():
+        raise ValueError(
+            f"{name} is an adapter, not a whole model: merge it into its base model first, with "
+            "PEFT's merge_and_unload, or load it on top of the quantized base"
+        )
     weight_map = read_index(folder)
     shards = sorted(set(weight_map.values())) or [SINGLE_FILE]
     absent = [shard for shard in shards if not (folder / shard).exists()]
     if on_hub and weights and (wanted := absent + [f"{m}/*" for m in _module_folders(folder)]):
-        folder = _download(name, wanted, revision=folder.name)
+        _download(name, [str(inner / each) for each in wanted], hub, are_weights=True)
     if on_hub and not weights and absent:
-        headers = _remote_headers(name, folder)
+        headers = _remote_headers(name, folder, hub)
     elif not weight_map and not (folder / SINGLE_FILE).exists():
         raise _no_weights(name, folder)
     else:
@@ -193,7 +220,9 @@ def _no_weights(name: str, folder: Path) -> OSError:
     )
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+def _download(
+    name: str, patterns: list[str], hub: Mapping[str, Any], are_weights: bool = False
+) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and folders do not need it
     from huggingface_hub.utils import tqdm
 
@@ -202,26 +231,28 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
             super().__init__(*args, **kwargs | {"disable": True})
 
     try:
-        bar = tqdm if revision else Hidden  # only weights take long enough to need one
-        return Path(
-            snapshot_download(name, allow_patterns=patterns, revision=revision, tqdm_class=bar)
-        )
+        bar = tqdm if are_weights else Hidden  # only weights take long enough to need one
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=bar, **hub))
     except (OSError, ValueError) as error:
-        if revision is not None:
+        if are_weights:
             raise OSError(f"could not download the weights of {name}: {error}") from error
         cause = str(error).strip().partition("\n")[0]
+        what = f"its revision {hub['revision']!r}" if "revision" in hub else "it"
         raise FileNotFoundError(
             f"model {name!r} not found: it is no folder, and the Hugging Face Hub did not provide "
-            f"it. Check the spelling, the network and, if it is gated, `hf auth login`. ({cause})"
+            f"{what}. Check the spelling, the network and, if it is gated, `hf auth login`. "
+            f"({cause})"
         ) from error
 
 
-def _remote_headers(name: str, folder: Path) -> dict[str, dict[str, StoredTensor]]:
+def _remote_headers(
+    name: str, folder: Path, hub: Mapping[str, Any]
+) -> dict[str, dict[str, StoredTensor]]:
     from huggingface_hub import get_safetensors_metadata
     from huggingface_hub.errors import NotASafetensorsRepoError
 
     try:
-        files = get_safetensors_metadata(name, revision=folder.name).files_metadata
+        found = get_safetensors_metadata(name, revision=hub["revision"], token=hub.get("token"))
     except NotASafetensorsRepoError:
         raise _no_weights(name, folder) from None
     except Exception as error:  # the Hub's client passes on its HTTP library's errors
@@ -230,5 +261,5 @@ def _remote_headers(name: str, folder: Path) -> dict[str, dict[str, StoredTensor
         shard: describe_tensors(
             {key: asdict(info) for key, info in file.tensors.items()}, StoredFile(folder / shard), 0
         )
-        for shard, file in files.items()
+        for shard, file in found.files_metadata.items()
     }

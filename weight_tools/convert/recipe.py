@@ -8,11 +8,10 @@ from torch import Tensor
 
 from weight_tools import auto
 from weight_tools.checkpoint.writer import FORMATS
-from weight_tools.codec import ACTIVATIONS, RULES
+from weight_tools.codec import RULES
 from weight_tools.transforms import hadamard
 
 _CHOICES = {
-    "activations": ("auto", *ACTIVATIONS),
     "rule": RULES,
     "transform": ("none", "hadamard", "wush"),
     "format": FORMATS,
@@ -37,6 +36,7 @@ class Recipe:
     unquantized_share: float = 0.0
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "activations", auto.named(self.activations))
         for option, choices in _CHOICES.items():
             if (value := getattr(self, option)) not in choices:
                 raise ValueError(f"unknown {option} {value!r}: choose from {', '.join(choices)}")

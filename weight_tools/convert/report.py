@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, computed_field
 
 from weight_tools.checkpoint.scheme import FORMAT_VERSION, Contents
+from weight_tools.convert.recipe import Recipe
 from weight_tools.model.map import ModelMap
 
 
@@ -41,18 +42,27 @@ class Report(BaseModel):
         return max(measured, key=lambda layer: layer.error or 0, default=None)
 
 
-def caveats(model: ModelMap, contents: Contents, format: str) -> list[str]:
-    """What the user should know before handing the result to another tool."""
+def stock_tools(model: ModelMap, contents: Contents, recipe: Recipe) -> tuple[str, str]:
+    """Whether plain transformers, and plain vLLM, load the result."""
     kinds = {scheme.transform.kind for scheme in contents.layers.values() if scheme.transform}
-    notes = []
     if "per_block" in kinds:
-        notes.append("per-block transforms load only in mxfp4-linear; stock tools refuse them")
-    elif model.checkpoint.setting("model_type") == "gpt_oss" and format != "gpt-oss":
-        notes.append("stock tools read gpt-oss's experts only in its own format: --format gpt-oss")
-    elif format == "compressed-tensors" and (kinds or not contents.stock_can_load):
-        notes.append(
-            "stock transformers cannot run this checkpoint, and refuses it: use load_model"
-        )
+        reason = "No: per-block transforms load only in mxfp4-linear; stock tools refuse them"
+        return reason, reason
+    if model.checkpoint.setting("model_type") == "gpt_oss" and recipe.format != "gpt-oss":
+        reason = "No: stock tools read gpt-oss's experts only in its own format: --format gpt-oss"
+        return reason, reason
+    vllm = "Yes, without tensor parallelism or biases" if kinds else "Yes"
+    if recipe.format == "compressed-tensors" and (kinds or not contents.stock_can_load):
+        refusal = "stock transformers cannot run this checkpoint, and refuses it: use load_model"
+        return f"No: {refusal}", vllm
+    needs = {"compressed-tensors": "Yes, with compressed-tensors", "quark": "Yes, with amd-quark"}
+    return needs.get(recipe.format, "Yes"), vllm
+
+
+def caveats(model: ModelMap, contents: Contents, recipe: Recipe) -> list[str]:
+    """What the user should know before handing the result to another tool."""
+    answer, _, why_not = stock_tools(model, contents, recipe)[0].partition(": ")
+    notes = [why_not] if answer == "No" else []
     for reason, count in Counter(model.ledger.dropped.values()).items():
         first = next(key for key, why in model.ledger.dropped.items() if why == reason)
         notes.append(f"{count} tensors such as {first} were dropped: {reason}")

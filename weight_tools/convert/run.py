@@ -6,21 +6,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from weight_tools import provenance
 from weight_tools.checkpoint.companions import copy_companions, require_publishable
 from weight_tools.checkpoint.destination import Destination
 from weight_tools.checkpoint.files import CONFIG, REPORT, Location, open_files, read_json
 from weight_tools.checkpoint.reader import Checkpoint
+from weight_tools.checkpoint.scheme import Contents
 from weight_tools.checkpoint.shards import MAX_SHARD_BYTES, plan_shards
 from weight_tools.checkpoint.tensors import raw_bytes
 from weight_tools.checkpoint.writer import Writer
+from weight_tools.convert.card import CARD, model_card
 from weight_tools.convert.layers import Calibrated, Calibrator, output_layer
 from weight_tools.convert.recipe import Recipe
-from weight_tools.convert.report import Layer, Report, Unquantized, caveats
+from weight_tools.convert.report import Layer, Report, Unquantized, caveats, stock_tools
 from weight_tools.durable import write_whole
 from weight_tools.model.map import ModelMap
 from weight_tools.model.policy import Selection, policy_for, require_alike, require_coverage, select
@@ -68,11 +72,14 @@ def convert(
         )
         writer = job.writer(fitted)
         shards = plan_shards(writer.jobs, max_shard_bytes)
-        config = writer.config(files.config, model.contents(writer.schemes), job.record)
+        contents = model.contents(writer.schemes)
+        record = job.record | job.provenance(contents)
+        card = model_card(files.folder, record, contents, stock_tools(model, contents, job.recipe))
         report = job.report(writer, destination.write_shards(shards, progress))
         copy_companions(companions, files.folder, destination.folder)
+        (destination.folder / CARD).write_bytes(card)
         destination.write_json(destination.folder / REPORT, report.model_dump())
-        destination.publish(shards, config)
+        destination.publish(shards, writer.config(files.config, contents, record))
     return report
 
 
@@ -103,6 +110,14 @@ class _Conversion:
                 )
                 digest.update(raw_bytes(start.read()))
         return digest.hexdigest()
+
+    def provenance(self, contents: Contents) -> dict[str, Any]:
+        """What is published besides the recipe. It names no local path."""
+        return {
+            "source": provenance.origin(self.checkpoint.files.folder)._asdict(),
+            "version": provenance.version(),
+            "resolved_activations": sorted({s.activations for s in contents.layers.values()}),
+        }
 
     def calibrate(self, work: Path) -> Calibrated:
         if self.calibrator is None:
@@ -151,7 +166,7 @@ class _Conversion:
             layers=layers,
             unquantized=[Unquantized(name=n, reason=r) for n, r in self.selection.kept.items()],
             notes=self.selection.notes
-            + caveats(self.model, self.model.contents(writer.schemes), self.recipe.format),
+            + caveats(self.model, self.model.contents(writer.schemes), self.recipe),
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from mxfp4_linear.integrations.serving import NAME
+from weight_tools import auto
 from weight_tools.codec import Activations, Rule
 
 # Where we tell vLLM's compile cache what the layers resolved to.
@@ -23,6 +24,11 @@ class Options(BaseModel):
     experts: Literal["ours", "vllm"] = "ours"
     table: str | None = None
     fuse: bool = True
+
+    @field_validator("activations", mode="before")
+    @classmethod
+    def _by_any_name(cls, value: Any) -> Any:
+        return auto.BY_BITS.get(value.lower(), value) if isinstance(value, str) else value
 
     @field_validator("ignore", mode="before")
     @classmethod

@@ -1,7 +1,7 @@
-"""transformers models with `MXFP4Linear` layers: quantized in place, loaded and saved."""
+"""transformers models with MXFP4 layers: quantized in place, loaded and saved."""
 
-from mxfp4_linear.integrations.transformers.loading import load_model
+from mxfp4_linear.integrations.transformers.loading import MXFP4LinearConfig, load_model
 from mxfp4_linear.integrations.transformers.quantizing import quantize_model
 from mxfp4_linear.integrations.transformers.saving import save_model
 
-__all__ = ["load_model", "quantize_model", "save_model"]
+__all__ = ["MXFP4LinearConfig", "load_model", "quantize_model", "save_model"]

@@ -22,7 +22,7 @@ def window_by_window(layer: nn.Module, windows: int, is_eager: bool) -> Iterator
         if windows > 1 and is_eager:
             for module in _attention_modules(layer):
                 replay = partial(_replay, module, module.forward, windows)
-                stack.enter_context(_calling(module, replay))
+                stack.enter_context(calling(module, replay))
         elif windows > 1:
             stack.enter_context(_SplitFusedAttention(windows))
         yield
@@ -68,7 +68,7 @@ def _replay(
     with ExitStack() as stack:
         for linear in module.modules():
             if isinstance(linear, nn.Linear) and "forward" in vars(linear):
-                stack.enter_context(_calling(linear, partial(answer, linear.forward)))
+                stack.enter_context(calling(linear, partial(answer, linear.forward)))
         x, heads = None, getattr(module, "num_heads", 1)
         while True:
             inputs, results = [], []
@@ -120,7 +120,8 @@ def _join(results: list[Any]) -> Any:
 
 
 @contextmanager
-def _calling(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def calling(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """With `forward` in place of the module's own, or of one that another library has put there."""
     earlier = vars(module).get("forward")
     vars(module)["forward"] = forward
     try:

@@ -14,10 +14,14 @@ Item = TypeVar("Item")
 _TRIMS = 16  # each one walks the whole heap
 
 
+def trim() -> None:
+    if malloc_trim := sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 def trimming(items: list[Item]) -> Iterator[Item]:
-    trim = sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None)
     step = -(-len(items) // _TRIMS)
     for done, item in enumerate(items, 1):
         yield item
-        if trim and done % step == 0:
-            trim(0)
+        if done % step == 0:
+            trim()

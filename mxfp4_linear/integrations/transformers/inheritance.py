@@ -12,7 +12,6 @@ from huggingface_hub import try_to_load_from_cache
 
 from mxfp4_linear.integrations.transformers import mapping
 from mxfp4_linear.notices import logger
-from weight_tools.checkpoint.companions import require_publishable
 from weight_tools.checkpoint.files import CONFIG, module_files
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.checkpoint.scheme import Contents, LayerScheme
@@ -49,9 +48,7 @@ class Inheritance:
 
     @classmethod
     def of(cls, model: Any) -> "Inheritance":
-        found = vars(model).get(_ATTRIBUTE) or cls._from_origin(model)
-        require_publishable(found.files, found.folder)
-        return found
+        return vars(model).get(_ATTRIBUTE) or cls._from_origin(model)
 
     @classmethod
     def _from_origin(cls, model: Any) -> "Inheritance":
@@ -88,7 +85,8 @@ class Inheritance:
 
     def settle(self, config: dict[str, Any]) -> dict[str, Any]:
         """`config`, declaring no speculative layers unless they are there."""
-        for part in config, config.get("text_config") or {}:
+        text = config.get("text_config") or {}
+        for part in config, text if isinstance(text, dict) else vars(text):
             for key in mapping.SPECULATIVE_COUNTS:
                 if part.get(key) and not self.has_speculative:
                     logger.warning("%s is saved as 0: the model has no speculative layers", key)

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxfp4_linear.integrations.transformers import modules, skeleton
-from mxfp4_linear.integrations.transformers.attention import window_by_window
+from mxfp4_linear.integrations.transformers import modules
+from mxfp4_linear.integrations.transformers.attention import calling, window_by_window
 from mxfp4_linear.integrations.transformers.mapping import TransformersMap
+from mxfp4_linear.integrations.transformers.quantizer import from_skeleton
+from mxfp4_linear.integrations.transformers.skeleton import Skeleton
 from weight_tools.calibration import DecoderLayer, RoutedExperts
 from weight_tools.model.entries import Entry, Role
 from weight_tools.model.map import ModelMap
@@ -30,6 +32,12 @@ def obstacle(layout: ModelMap) -> str | None:
     return None
 
 
+def blocks_of(entry: Entry, stack: str) -> set[int]:
+    """The numbers of the blocks in the list `stack` that use `entry`."""
+    inside = (slot.path for slot in entry.slots if slot.path.startswith(f"{stack}."))
+    return {int(path.removeprefix(f"{stack}.").partition(".")[0]) for path in inside}
+
+
 class BlockRunner:
     """A `weight_tools.calibration.Model`. Its subclasses say where the weights come from."""
 
@@ -41,10 +49,8 @@ class BlockRunner:
         self._blocks = list(model.get_submodule(stack))
         self._contents: list[dict[str, Entry]] = [{} for _ in self._blocks]
         for entry in entries:
-            for path, _ in entry.slots:
-                if path.startswith(f"{stack}."):
-                    number = int(path.removeprefix(f"{stack}.").partition(".")[0])
-                    self._contents[number][entry.name] = entry
+            for number in blocks_of(entry, stack):
+                self._contents[number][entry.name] = entry
 
     def __len__(self) -> int:
         return len(self._blocks)
@@ -54,20 +60,13 @@ class BlockRunner:
         return int(self._model.config.get_text_config().vocab_size)
 
     def sweep(self, tokens: Tensor, visit: Visit) -> None:
-        # Another library may have put a `forward` of its own on the instance.
-        earlier = [vars(block).get("forward") for block in self._blocks]
-        for index, block in enumerate(self._blocks):
-            vars(block)["forward"] = functools.partial(self._step, index, block.forward, visit)
-        try:
-            with torch.no_grad():
-                # The base model ends before the head, whose logits would dwarf everything else.
-                device = self._model.get_input_embeddings().weight.device
-                self._model.base_model(input_ids=tokens.to(device), use_cache=False)
-        finally:
-            for block, forward in zip(self._blocks, earlier, strict=True):
-                del vars(block)["forward"]
-                if forward:
-                    vars(block)["forward"] = forward
+        with torch.no_grad(), ExitStack() as stack:
+            for index, block in enumerate(self._blocks):
+                step = functools.partial(self._step, index, block.forward, visit)
+                stack.enter_context(calling(block, step))
+            # The base model ends before the head, whose logits would dwarf everything else.
+            device = self._model.get_input_embeddings().weight.device
+            self._model.base_model(input_ids=tokens.to(device), use_cache=False)
 
     def _step(self, index: int, forward: Any, visit: Visit, /, *args: Any, **kwargs: Any) -> Any:
         hidden, latest = args[0] if args else kwargs["hidden_states"], None
@@ -134,7 +133,9 @@ class LayeredModel(BlockRunner):
     def __init__(self, layout: ModelMap, chosen: Collection[str], device: torch.device) -> None:
         assert isinstance(layout, TransformersMap)
         self._device, self._dtype = device, _fast_dtype(device)
-        model, empty = skeleton.build(layout, layout.entries, self._dtype)
+        layout.ledger.require_balance()
+        skeleton = Skeleton(layout, layout.entries)
+        model, empty = from_skeleton(skeleton, self._dtype), skeleton.entries
         super().__init__(model, layout, empty, chosen)
         inside = {name for contents in self._contents for name in contents}
         for entry in empty:

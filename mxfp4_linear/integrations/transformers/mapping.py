@@ -1,5 +1,6 @@
 """Makes the `ModelMap` of a checkpoint, or of a model in memory, by asking transformers' model."""
 
+import copy
 import importlib
 import re
 from collections.abc import Iterator
@@ -81,6 +82,41 @@ def map_checkpoint(checkpoint: Checkpoint) -> TransformersMap:
     return result
 
 
+def map_for_its_code(checkpoint: Checkpoint, model: Any) -> TransformersMap:
+    """The balanced map of `checkpoint`. Where transformers lacks its code, `model` has that."""
+    try:
+        result = map_checkpoint(checkpoint)
+    except UnknownArchitecture:
+        result = _map(checkpoint, _built_again(model))
+    result.ledger.require_balance()
+    return result
+
+
+def describes(layout: TransformersMap, model: Any) -> bool:
+    own, other = (
+        {key: tensor.shape for key, tensor in each.state_dict().items()}
+        for each in (layout.roles.model, model)
+    )
+    return type(layout.roles.model) is type(model) and own == other
+
+
+def map_onto(source: TransformersMap, model: Any) -> TransformersMap:
+    """The map for a `model` that may be a part of the checkpoint's, or have a head of its own."""
+    if describes(source, model):
+        return source
+    result = _map(source.checkpoint, _built_again(model), is_part=True)
+    result.ledger.excuse([key for key in result.ledger.missing if not result.is_in_blocks(key)])
+    result.ledger.require_balance()
+    return result
+
+
+def _built_again(model: Any) -> Any:
+    """On the meta device, and with its ties, which a model that is still loading lacks."""
+    config = copy.deepcopy(model.config)
+    del config.quantization_config
+    return architecture.empty_model(config, model.dtype, type(model))
+
+
 def map_model(model: Any, config: dict[str, Any] | None = None) -> TransformersMap:
     """The map of the unquantized checkpoint that `model` would be saved as. It has no values."""
     outline = modules.outline(model)
@@ -98,7 +134,7 @@ def untied_state(model: nn.Module) -> dict[str, Any]:
     return {key: tensor.detach() for key, tensor in reversed(first.values())}
 
 
-def _map(checkpoint: Checkpoint, model: Any) -> TransformersMap:
+def _map(checkpoint: Checkpoint, model: Any, is_part: bool = False) -> TransformersMap:
     binding = Binding(checkpoint, model)
     ledger, entries, others = binding.ledger, binding.entries, binding.others
     optional = model._keys_to_ignore_on_load_missing or ()
@@ -109,7 +145,7 @@ def _map(checkpoint: Checkpoint, model: Any) -> TransformersMap:
     ledger.carry(_speculative(binding), SPECULATIVE)
     known = model._keys_to_ignore_on_load_unexpected or ()
     unused = [key for key in ledger.left_over if any(re.search(p, key) for p in known)]
-    ledger.carry(unused, Role.UNUSED)
+    ledger.carry(ledger.left_over if is_part else unused, Role.UNUSED)
     if ledger.left_over and not ledger.missing:
         ledger.carry(_of_other_tasks(binding), Role.UNUSED)
     # Only names can tell what the tensors are that the model does not run.

@@ -1,15 +1,19 @@
 """Recognises linear layers among a model's modules, and exchanges them."""
 
 import copy
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from mxfp4_linear.calls import signature
+from mxfp4_linear.experts import MXFP4Experts
 from mxfp4_linear.linear import MXFP4Linear
+from weight_tools.codec import MXFP4Tensor
 from weight_tools.model.servers import fused_name
 
-_REPLACED = "_mxfp4_replaced"
+_REPLACED, _CONVERSIONS = "_mxfp4_replaced", "_mxfp4_conversions"
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -38,9 +42,39 @@ def dense_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     return linear.eval()
 
 
-def hollow_tensor(like: Tensor) -> Tensor:
-    """Zeros of the same shape and dtype that take no memory."""
-    return like.new_zeros((), device="cpu").expand(like.shape)
+class Piece(NamedTuple):
+    """What a linear layer, or one projection of an expert, is made from."""
+
+    weight: MXFP4Tensor | Tensor
+    bias: Tensor | None
+    transform: Tensor | None = None
+    activations: str = "auto"
+
+    def module(self, dtype: torch.dtype) -> nn.Module:
+        weight, bias, transform, activations = self
+        if isinstance(weight, Tensor):
+            return dense_linear(weight, bias)
+        return MXFP4Linear(weight, bias, activations=activations, transform=transform, dtype=dtype)
+
+
+def packed_modules(model: nn.Module) -> Iterator[MXFP4Linear | MXFP4Experts]:
+    return (module for module in model.modules() if isinstance(module, MXFP4Linear | MXFP4Experts))
+
+
+def count_weights(module: MXFP4Linear | MXFP4Experts) -> int:
+    if isinstance(module, MXFP4Linear):
+        return module.in_features * module.out_features
+    rows = module.nonlinearity.rows(module.intermediate_size) + module.intermediate_size
+    return module.num_experts * rows * module.hidden_size
+
+
+def are_equal(one: Tensor | None, other: Tensor | None) -> bool:
+    return one is other or (one is not None and other is not None and one.equal(other))
+
+
+def keep_conversions(model: nn.Module) -> None:
+    """Keep transformers' record of how the checkpoint's names differ, for `outline`."""
+    vars(model).setdefault(_CONVERSIONS, vars(model).get("_weight_conversions"))
 
 
 def replace_module(model: nn.Module, path: str, module: nn.Module) -> None:
@@ -77,6 +111,8 @@ def outline(module: nn.Module, seen: dict[int, Any] | None = None) -> Any:
                 for key, child in module._modules.items()
             },
         )
+        if _CONVERSIONS in vars(module):
+            vars(result)["_weight_conversions"] = vars(module)[_CONVERSIONS]
     return seen.setdefault(id(module), result)
 
 
@@ -86,7 +122,7 @@ def share_transforms(model: nn.Module) -> None:
     for path, layer in model.named_modules():
         if isinstance(layer, MXFP4Linear) and layer.transform is not None:
             shared = first.setdefault(fused_name(path), layer.transform)
-            if shared.dtype == layer.transform.dtype and shared.equal(layer.transform):
+            if signature(shared) == signature(layer.transform) and shared.equal(layer.transform):
                 layer.transform = shared
 
 

@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from mxfp4_linear import backends
-from mxfp4_linear.integrations.transformers import experts, modules
+from mxfp4_linear.integrations.transformers import modules, quantizer, routed
+from mxfp4_linear.integrations.transformers.experts import Experts
 from mxfp4_linear.integrations.transformers.fitting import Treatment, fit_in_memory
 from mxfp4_linear.integrations.transformers.mapping import map_model
-from mxfp4_linear.integrations.transformers.saving import make_saveable
+from mxfp4_linear.integrations.transformers.modules import Piece
+from mxfp4_linear.integrations.transformers.skeleton import stack_path
 from mxfp4_linear.linear import MXFP4Linear
 from mxfp4_linear.notices import logger
-from weight_tools.codec import require_finite
+from weight_tools.codec import quantize, require_finite
 from weight_tools.model.entries import Role
 from weight_tools.model.map import ModelMap
 from weight_tools.model.policy import Policy, require_coverage, require_size, select
@@ -25,9 +27,9 @@ from weight_tools.progress import Progress, silent
 
 @dataclass(frozen=True)
 class _Swap:
-    path: str
-    stack: str | None = None  # the module of experts that must be taken apart to reach it
-    name: str = ""  # of its entry, in a transformers model
+    path: str  # of a linear layer, or of a stack of experts
+    name: str = ""  # of a linear layer's entry, in a transformers model
+    is_stack: bool = False
 
 
 def quantize_model(
@@ -39,7 +41,7 @@ def quantize_model(
     transform: Tensor | str | None = None,
     progress: Progress = silent,
 ) -> nn.Module:
-    """Swap the model's linear layers and experts for `MXFP4Linear`, in place. Returns `model`.
+    """Swap the model's linear layers and experts for MXFP4 ones, in place. Returns `model`.
 
     `transform` is "none", "hadamard", matrices, or "wush" to fit one to each block with no text.
     `ignore` takes names, globs and `re:` patterns, and is ["lm_head"] by default. Of a
@@ -56,20 +58,17 @@ def quantize_model(
     fitted = _fit(owners, activations, transform, progress)
     transform = None if isinstance(transform, str) and transform in ("auto", "wush") else transform
     # Stacks and layers go one at a time, so that each one's memory is free before the next.
-    swapped: dict[tuple[int, int], MXFP4Linear] = {}
+    swapped: dict[tuple[int, int], nn.Module] = {}
     for done, (swap, identity) in enumerate(identities.items(), 1):
-        if swap.stack and experts.Stack.of(stacked := model.get_submodule(swap.stack)):
-            modules.replace_module(model, swap.stack, experts.Experts(stacked))
-            del stacked
-        if identity not in swapped:
-            own, mode = fitted.get(swap.name, (None if swap.stack else transform, activations))
+        if swap.is_stack:
+            swapped[identity] = _quantize_experts(model, swap.path, activations, rule)
+        elif identity not in swapped:
+            own, mode = fitted.get(swap.name, (transform, activations))
             swapped[identity] = _quantize(model.get_submodule(swap.path), mode, rule, own)
         modules.replace_module(model, swap.path, swapped[identity])
         progress("Quantizing", done, len(identities))
     modules.share_transforms(model)
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            make_saveable(module)
+    quantizer.attach(model)
     return model
 
 
@@ -106,6 +105,20 @@ def _quantize(
     return MXFP4Linear.from_linear(linear, activations, rule, transform)
 
 
+def _quantize_experts(model: nn.Module, path: str, activations: str, rule: str) -> nn.Module:
+    loop = _as_loop(model.get_submodule(path))
+    pieces = {
+        name: Piece(quantize(layer.weight.detach(), rule), layer.bias, None, activations)
+        for name, layer in loop.named_modules(prefix=path)
+        if isinstance(layer, nn.Linear)
+    }
+    return routed.assemble(loop, path, pieces, next(loop.parameters()).dtype)
+
+
+def _as_loop(stack: nn.Module) -> Experts:
+    return stack if isinstance(stack, Experts) else Experts(stack)
+
+
 def _choose(
     module: nn.Module, prefix: str, patterns: IgnoreList, owners: dict[str, Any]
 ) -> Iterator[_Swap]:
@@ -114,10 +127,13 @@ def _choose(
         owners[prefix] = module, map_model(module)
         yield from _choose_by_map(owners[prefix][1], prefix, patterns)
         return
+    adapters = getattr(module, "adapter_layer_names", ())  # as PEFT marks its own matrices
     for name, child in module._modules.items():
-        if child is not None and modules.linear_weight(child) is None:
+        if child is None or name in adapters:
+            continue
+        if modules.linear_weight(child) is None:
             yield from _choose(child, f"{prefix}{name}.", patterns, owners)
-        elif child is not None and not patterns.match(prefix + name):
+        elif not patterns.match(prefix + name):
             yield _Swap(prefix + name)
 
 
@@ -127,9 +143,14 @@ def _choose_by_map(layout: ModelMap, prefix: str, patterns: IgnoreList) -> Itera
     require_coverage(layout, selection)
     for name, reason in selection.kept.items():
         logger.info("%s stays unquantized: %s", name, reason)
-    for entry in map(layout.entries.__getitem__, selection.chosen):
-        for path in (prefix + slot.path for slot in entry.slots):
-            yield _Swap(path, path.rsplit(".", 2)[0] if entry.expert else None, prefix + entry.name)
+    swaps = (
+        _Swap(prefix + stack_path(entry), is_stack=True)
+        if entry.expert
+        else _Swap(prefix + slot.path, prefix + entry.name)
+        for entry in map(layout.entries.__getitem__, selection.chosen)
+        for slot in entry.slots
+    )
+    yield from dict.fromkeys(swaps)
 
 
 def _inspect(model: nn.Module, swaps: list[_Swap]) -> Iterator[tuple[_Swap, tuple[int, int]]]:
@@ -137,22 +158,23 @@ def _inspect(model: nn.Module, swaps: list[_Swap]) -> Iterator[tuple[_Swap, tupl
 
     It changes nothing, so a weight that is refused leaves the model as it was.
     """
-    found = dict(model.named_modules(remove_duplicate=False))
-    tied = {id(module.weight) for module in found.values() if isinstance(module, nn.Embedding)}
+    tied = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     for swap in swaps:
-        if swap.stack and swap.path not in found:
-            found |= dict(experts.Experts(found[swap.stack]).named_modules(prefix=swap.stack))
-        module = found[swap.path]
-        weight = modules.linear_weight(module)
-        if weight is None:
-            continue  # it is in MXFP4 already
-        if id(module.weight) in tied:
+        module = model.get_submodule(swap.path)
+        if any(modules.packed_modules(module)):
+            continue
+        if not swap.is_stack and id(module.weight) in tied:
             logger.info("%s stays unquantized: tied to an embedding", swap.path)
             continue
-        if weight.is_meta:
-            raise ValueError(
-                f"{swap.path} has no values (it is on the meta device): use load_model"
-            )
-        require_size(swap.path, *weight.shape)
-        require_finite(weight, swap.path)
-        yield swap, (id(module.weight), id(module.bias))
+        layers = _as_loop(module) if swap.is_stack else module
+        for path, layer in layers.named_modules(prefix=swap.path):
+            if (weight := modules.linear_weight(layer)) is not None:
+                _require_values(path, weight)
+        yield swap, (id(module), 0) if swap.is_stack else (id(module.weight), id(module.bias))
+
+
+def _require_values(path: str, weight: Tensor) -> None:
+    if weight.is_meta:
+        raise ValueError(f"{path} has no values (it is on the meta device): use load_model")
+    require_size(path, *weight.shape)
+    require_finite(weight, path)

@@ -1,12 +1,14 @@
-"""Saves a model with `MXFP4Linear` layers as a checkpoint that `mxfp4 convert` could have made."""
+"""Saves a model with MXFP4 layers as a checkpoint that `mxfp4 convert` could have made."""
 
 import functools
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -14,11 +16,14 @@ from mxfp4_linear.integrations.transformers import modules
 from mxfp4_linear.integrations.transformers.experts import Experts
 from mxfp4_linear.integrations.transformers.inheritance import Inheritance
 from mxfp4_linear.integrations.transformers.mapping import TransformersMap, map_model, untied_state
+from mxfp4_linear.integrations.transformers.routed import Projection, RoutedExperts
 from mxfp4_linear.linear import MXFP4Linear
 from mxfp4_linear.notices import logger
-from weight_tools.checkpoint.companions import copy_companions
+from weight_tools.checkpoint.companions import copy_companions, require_publishable
 from weight_tools.checkpoint.destination import Destination
 from weight_tools.checkpoint.files import CONFIG, Location
+from weight_tools.checkpoint.matrices import dequantize_mxfp4
+from weight_tools.checkpoint.scheme import Contents
 from weight_tools.checkpoint.shards import plan_shards
 from weight_tools.checkpoint.tensors import LazyTensor, StoredTensor
 from weight_tools.checkpoint.writer import OutputLayer, Writer
@@ -27,10 +32,7 @@ from weight_tools.model.entries import Entry
 from weight_tools.model.policy import parts_differ, require_alike
 from weight_tools.progress import silent
 
-
-def make_saveable(model: nn.Module) -> None:
-    """transformers' own `save_pretrained` would write packed weights under a dense config."""
-    vars(model)["save_pretrained"] = functools.partial(save_model, model)
+_Packed = MXFP4Linear | Projection
 
 
 def save_model(model: Any, save_directory: Location, format: str = "compressed-tensors") -> None:
@@ -38,13 +40,8 @@ def save_model(model: Any, save_directory: Location, format: str = "compressed-t
     destination = Destination(Path(save_directory).expanduser())
     if (destination.folder / CONFIG).exists() or any(destination.folder.glob("*.safetensors")):
         raise ValueError(f"{destination.folder} already holds a checkpoint: name a new folder")
-    layout = map_model(model)
-    layers, rest = _contents(model, layout)
-    if not layers:
-        raise ValueError("the model has no MXFP4Linear layers to save: call quantize_model first")
-    inherited = Inheritance.of(model)
-    writer = Writer(inherited.layers | layers, inherited.rest | rest, format)
-    require_alike(layout, writer.schemes)
+    writer, contents, inherited = _plan(model, format)
+    require_publishable(inherited.files, inherited.folder)
     config = inherited.settle(json.loads(model.config.to_json_string()))
     config["architectures"] = [type(model).__name__]
     config["dtype"] = str(model.dtype).removeprefix("torch.")
@@ -54,8 +51,35 @@ def save_model(model: Any, save_directory: Location, format: str = "compressed-t
         copy_companions(inherited.files, inherited.folder, destination.folder)
         if model.can_generate():
             model.generation_config.to_json_file(destination.folder / "generation_config.json")
-        contents = inherited.contents(layout, writer.schemes)
         destination.publish(shards, writer.config(config, contents, {}))
+
+
+def as_checkpoint(model: Any) -> dict[str, Tensor]:
+    """The tensors for transformers' `save_pretrained` to write, whose config this sets too."""
+    writer, contents, inherited = _plan(model, "compressed-tensors")
+    # transformers declares the model's own dtype, and compressed-tensors unpacks only to bf16.
+    can_load = contents.stock_can_load and model.dtype == torch.bfloat16
+    written = writer.config({}, replace(contents, stock_can_load=can_load), {})
+    tensors = {
+        key: tensor.detach().to("cpu", copy=key.endswith("transform"))  # layers share those
+        for job in writer.jobs
+        for key, tensor in job.run()[0].items()
+    }
+    inherited.settle(vars(model.config))
+    model.config.quantization_config = written["quantization_config"]
+    model._weight_conversions = []  # the names are the checkpoint's already
+    return tensors
+
+
+def _plan(model: Any, format: str) -> tuple[Writer, Contents, Inheritance]:
+    layout = map_model(model)
+    layers, rest = _contents(model, layout)
+    if not layers:
+        raise ValueError("the model has no MXFP4 layers to save: call quantize_model first")
+    inherited = Inheritance.of(model)
+    writer = Writer(inherited.layers | layers, inherited.rest | rest, format)
+    require_alike(layout, writer.schemes)
+    return writer, inherited.contents(layout, writer.schemes), inherited
 
 
 def _contents(
@@ -63,12 +87,15 @@ def _contents(
 ) -> tuple[dict[str, OutputLayer], dict[str, LazyTensor | StoredTensor]]:
     """The MXFP4 layers and the other tensors, by their names in a checkpoint."""
     found = dict(model.named_modules(remove_duplicate=False))
+    for path, module in list(found.items()):
+        if isinstance(module, RoutedExperts):
+            found |= {f"{path}.{name}": projection for name, projection in module.projections()}
     layers: dict[str, OutputLayer] = {}
     rest: dict[str, LazyTensor | StoredTensor] = {}
     written: set[str] = set()
     for layer, parts in layout.layers.items():
         held = {entry.name: _holders(entry, found) for entry in parts}
-        is_packed = [isinstance(m, MXFP4Linear) for own in held.values() for m in own]
+        is_packed = [isinstance(m, _Packed) for own in held.values() for m in own]
         is_storable = all(is_packed) and not any(entry.matrix.k % BLOCK for entry in parts)
         if any(is_packed) and not is_storable:
             reason = f"K is no multiple of {BLOCK}" if all(is_packed) else "a part is unquantized"
@@ -103,13 +130,15 @@ def _state(model: nn.Module, found: dict[str, nn.Module]) -> dict[str, Tensor]:
         path, _, leaf = key.rpartition(".")
         module = found[path]
         if not (
-            isinstance(module, Experts) or (isinstance(module, MXFP4Linear) and leaf != "bias")
+            isinstance(module, Experts | RoutedExperts)
+            or (isinstance(module, MXFP4Linear) and leaf != "bias")
         ):
-            state[key] = getattr(module, leaf).detach()
+            with align_module_device(module, "cpu" if has_offloaded_params(module) else None):
+                state[key] = getattr(module, leaf).detach()
     return state
 
 
-def _output_layer(name: str, layers: Sequence[MXFP4Linear]) -> OutputLayer:
+def _output_layer(name: str, layers: Sequence[_Packed]) -> OutputLayer:
     first, n = layers[0], sum(layer.out_features for layer in layers)
     if not all(_are_alike(first, layer) for layer in layers[1:]):
         raise parts_differ(name)
@@ -123,15 +152,17 @@ def _output_layer(name: str, layers: Sequence[MXFP4Linear]) -> OutputLayer:
     return OutputLayer(n, first.in_features, first.activations, transform, compute)
 
 
-def _are_alike(one: MXFP4Linear, other: MXFP4Linear) -> bool:
-    if one.transform is None or other.transform is None:
-        return one.transform is other.transform and one.activations == other.activations
-    return torch.equal(one.transform, other.transform) and one.activations == other.activations
+def _are_alike(one: _Packed, other: _Packed) -> bool:
+    return (
+        modules.are_equal(one.transform, other.transform) and one.activations == other.activations
+    )
 
 
 def _dense(layers: Sequence[nn.Module]) -> Tensor:
     weights = [
-        layer.read_weight() if isinstance(layer, MXFP4Linear) else modules.linear_weight(layer)
+        dequantize_mxfp4(layer.quantized_weight(), layer.transform, torch.float32)
+        if isinstance(layer, _Packed)
+        else modules.linear_weight(layer)
         for layer in layers
     ]
     return torch.cat([weight for weight in weights if weight is not None])

@@ -7,8 +7,6 @@ import torch
 
 from mxfp4_linear import MXFP4Linear, load_model, plan, quantize_model
 from mxfp4_linear.integrations.transformers import fitting
-from mxfp4_linear.integrations.transformers.loading import Loader
-from mxfp4_linear.integrations.transformers.mapping import open_map
 from mxfp4_linear.tools.check import check
 from mxfp4_linear.tools.convert import convert
 from mxfp4_linear.tools.eval import evaluate
@@ -181,11 +179,9 @@ def test_eval_measures_what_an_mi355x_serves(tmp_path):
 def test_a_model_that_cannot_be_run_falls_back_unless_the_fit_was_asked_for(
     tmp_path, monkeypatch, notices
 ):
-    layout = open_map(tiny_checkpoint(tmp_path))
+    text = write_text(tiny_checkpoint(tmp_path) / "text")
     monkeypatch.setattr(fitting, "fit_transforms", lambda *_: 1 / 0)
-    loader = Loader(layout, torch.device("cpu"), None)
-    model = loader.quantized(fitting.Treatment.choose(layout, "auto", "auto", True), "even")
-    assert {layer.activations for layer in layers_of(model).values()} == {"mxfp8"}
+    assert evaluate(tmp_path, text, windows=1).activations == ["mxfp8"]
     assert "no transforms can be fitted: ZeroDivisionError" in notices.text
     with pytest.raises(ZeroDivisionError):
         load_model(tmp_path, transform="wush")

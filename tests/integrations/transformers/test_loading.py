@@ -5,7 +5,8 @@ from transformers import (
     Mxfp4Config,
 )
 
-from mxfp4_linear import MXFP4Linear, load_model
+from mxfp4_linear import MXFP4Experts, MXFP4Linear, load_model
+from mxfp4_linear.integrations.transformers.modules import packed_modules
 from tests import checkpoints
 from tests.checkpoints import (
     DOWN,
@@ -54,7 +55,7 @@ def test_gpt_oss_as_published_and_carried_over(tmp_path):
     convert(source, tmp_path / "dest")
     for folder in source, tmp_path / "dest":
         model = load_model(folder, dtype=torch.float32)
-        assert len(layers_of(model)) == 2 * 4 * 3
+        assert [type(m).__base__ for m in packed_modules(model)] == [MXFP4Experts] * 2
         assert distance(model, reference) < 1e-4
 
 
