@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mxfp4_linear.integrations.serving import NAME
 from mxfp4_linear.integrations.serving.options import Options
+from mxfp4_linear.integrations.serving.server import VLLM, Server
 from mxfp4_linear.integrations.transformers.fitting import Transforms, Treatment
 from mxfp4_linear.planning.devices import Family
 from weight_tools.checkpoint.scheme import InputTransform
@@ -18,12 +19,6 @@ from weight_tools.model.ledger import lacking
 from weight_tools.model.map import ModelMap
 from weight_tools.model.policy import parts_differ, policy_for, require_size
 
-# Architectures, by how their names begin, whose code in vLLM hands linear layers' weights to
-# kernels of its own. Any other that does so is stopped when it first tries.
-_READ_WEIGHTS = (
-    *("DeepseekV4", "Inkling2", "KimiK3", "MiniMaxM3", "MistralLarge4", "MuseSpark", "Zaya"),
-    *("DFlash", "DSpark"),
-)
 # The configs' names for the nonlinearities that our experts have. None is for those that omit it.
 _EXPERTS_FUNCTIONS = (None, "silu", "swish", "gelu_pytorch_tanh", "gelu_new", "relu2", "swigluoai")
 # Latent attention recovers this weight by running an identity matrix through the layer, and keeps
@@ -58,8 +53,10 @@ class Keep:
 
 
 class Decisions:
-    def __init__(self, model: ModelMap, options: Options, family: Family) -> None:
-        self.model, self.options, self.family = model, options, family
+    def __init__(
+        self, model: ModelMap, options: Options, family: Family, server: Server = VLLM
+    ) -> None:
+        self.model, self.options, self.family, self.server = model, options, family, server
         scheme = model.checkpoint.scheme
         self.policy = policy_for(model, options.ignore)
         if scheme.method == "gpt-oss":  # its format has no room for attention in MXFP4
@@ -78,9 +75,13 @@ class Decisions:
                 model, options.activations, options.transform, family.has_scaled_cores
             )
         )
-        names = map(str, model.checkpoint.setting("architectures") or ())
-        self._shares_keys = bool(model.checkpoint.setting("num_kv_shared_layers"))
-        self._reader = next((name for name in names if name.startswith(_READ_WEIGHTS)), None)
+        setting = model.checkpoint.setting
+        names = map(str, setting("architectures") or ())
+        self._shares_keys = bool(setting("num_kv_shared_layers"))
+        self.reader = next((name for name in names if name.startswith(server.weight_readers)), None)
+        self.experts_function = (
+            setting("mlp_hidden_act") or setting("hidden_activation") or setting("hidden_act")
+        )
 
     def fit(self, fit: Callable[[], Transforms]) -> None:
         """Call this first. It runs `fit` if the model's transforms are to be fitted."""
@@ -132,24 +133,21 @@ class Decisions:
             fault = "take gpt-oss's experts only as `mxfp4 convert --format gpt-oss` writes them"
         else:
             return Keep(reason, scheme.weights if scheme else None)
-        raise ValueError(f"{layer} would go to vLLM's kernels ({reason}), which {fault}")
+        kernels = f"{self.server.name}'s kernels"
+        raise ValueError(f"{layer} would go to {kernels} ({reason}), which {fault}")
 
     def _reason_to_keep_experts(self, layer: str, parts: Sequence[Entry]) -> str | None:
         if not parts:
             return self._reason_by_name(layer) or "its tensors are in no known arrangement"
         if reason := self._reason_to_keep(layer, parts):
             return reason
-        setting = self.model.checkpoint.setting
-        function = (
-            setting("mlp_hidden_act") or setting("hidden_activation") or setting("hidden_act")
-        )
-        if function not in _EXPERTS_FUNCTIONS:
-            return f"the nonlinearity {function}"
+        if self.experts_function not in _EXPERTS_FUNCTIONS:
+            return f"the nonlinearity {self.experts_function}"
         return BY_OPTION if self.options.experts != "ours" else None
 
     def _reason_to_keep(self, layer: str, parts: Sequence[Entry]) -> str | None:
-        if self._reader:
-            return f"the server's code for {self._reader} reads weights directly"
+        if self.reader:
+            return f"the server's code for {self.reader} reads weights directly"
         if not parts:
             return self._reason_by_name(layer)
         if any(part.role == Role.HEAD for part in parts):
@@ -165,8 +163,9 @@ class Decisions:
             return f"ignored by {pattern!r}"
         if (role := guess.role_of(layer)) != Role.BLOCK:
             return str(role)
+        unmatched = "no quantized matrix has its name and size"
         is_left = None in self.policy.left_by_source
-        return servers.reason_to_keep(layer) or ("unquantized in the source" if is_left else None)
+        return servers.reason_to_keep(layer) or (unmatched if is_left else None)
 
     def _refuse_ignoring_packed(self, layer: str, parts: Sequence[Entry]) -> None:
         packed = [part for part in parts if part.matrix.is_mxfp4]

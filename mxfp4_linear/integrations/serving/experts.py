@@ -33,6 +33,18 @@ def share(intermediate: int, recipe: Recipe, rank: int, ranks: int) -> range:
     return range(min(start, intermediate), min(stop, intermediate))
 
 
+def obstacles(
+    parts: Sequence[Entry], count: int, hidden: int, top_k: int, weights_on_input: bool
+) -> dict[str, bool]:
+    """What any server may ask of the experts in `parts` that we do not do, and whether it does."""
+    stored = len({part.expert.number for part in parts if part.expert})
+    width = next((part.matrix.n for part in parts if part.split == "input"), None)
+    return {
+        "router weights on the input of several experts": weights_on_input and top_k > 1,
+        "experts of other sizes than the checkpoint's": (stored, width) != (count, hidden),
+    }
+
+
 @dataclass(frozen=True)
 class _Piece:
     """What some of a checkpoint's tensors give one projection of one expert."""
@@ -71,6 +83,14 @@ class ExpertsShard:
     @property
     def is_open(self) -> bool:
         return bool(self._staged)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.place.local and self.columns)
+
+    def require_whole(self) -> None:
+        if self.awaited:
+            raise ValueError(f"the checkpoint lacks {min(self.awaited)}")
 
     def open(self, device: torch.device, dtype: torch.dtype, current: PackedExperts | None) -> None:
         """Make room for the tensors. An update, which may be partial, starts from the `current`."""

@@ -7,11 +7,16 @@ from torch import nn
 
 
 class NoWeight(nn.Parameter):
-    """An empty uint8 tensor. Its dtype tells model code to call the layer instead of reading it."""
+    """A tensor without values, whose dtype tells model code to call the layer instead."""
 
     @classmethod
-    def on(cls, device: torch.device) -> "NoWeight":
-        return cls(torch.empty(0, dtype=torch.uint8, device=device), requires_grad=False)
+    def on(cls, device: torch.device, dtype: torch.dtype) -> "NoWeight":
+        return cls(torch.empty(0, dtype=dtype, device=device), requires_grad=False)
+
+    @classmethod
+    def of_shape(cls, shape: tuple[int, int], dtype: torch.dtype) -> "NoWeight":
+        """For model code that looks at a weight's size before it has loaded. It takes no memory."""
+        return cls(torch.full((), torch.nan, dtype=dtype).expand(shape), requires_grad=False)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

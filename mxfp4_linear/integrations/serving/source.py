@@ -1,16 +1,49 @@
 """Maps the checkpoint that a server is about to load, and refuses what it would misread."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mxfp4_linear.integrations.transformers.architecture import InvalidConfig
 from mxfp4_linear.integrations.transformers.mapping import TransformersMap, map_or_guess
-from weight_tools.checkpoint.files import CONFIG, INDEX
-from weight_tools.checkpoint.reader import Checkpoint
+from weight_tools.checkpoint import files
+from weight_tools.checkpoint.reader import Checkpoint, in_order
+from weight_tools.checkpoint.tensors import read_header
 from weight_tools.model import guess, ledger
 from weight_tools.model.entries import Role
 from weight_tools.model.map import ModelMap
+
+
+def open_served(
+    folder: Path,
+    paths: Sequence[str],
+    settings: dict[str, Any],
+    quantization: dict[str, Any] | None,
+    is_dummy: bool,
+) -> Checkpoint:
+    """The checkpoint in the `paths` that a server has chosen. Without headers, it has no tensors.
+
+    `settings` and `quantization` are the server's copies of the config and of that section of it.
+    """
+    require_plain_json(folder)
+    shards = [Path(path) for path in paths if path.endswith(".safetensors")]
+    shards.sort(key=lambda shard: in_order(shard.name))
+    # Overrides can change the config that a server holds, but not what the tensors were made for.
+    path = folder / files.CONFIG
+    config = files.read_json(path, files.MAX_CONFIG_BYTES) if path.is_file() else settings
+    headers = {str(shard.relative_to(folder)): read_header(shard) for shard in shards}
+    index = {key: name for key, name in files.read_index(folder).items() if name in headers}
+    found = files.gather(folder, config, headers, index)
+    if quantization:
+        if not shards and not is_dummy:
+            raise ValueError(
+                f"the safetensors headers of {folder} cannot be read, and only they tell how "
+                "a quantized checkpoint stores each layer: serve it from a local folder"
+            )
+        found = replace(found, config=config | {"quantization_config": quantization})
+    return Checkpoint(found)
 
 
 def served_map(checkpoint: Checkpoint, generates: bool, must_balance: bool = False) -> ModelMap:
@@ -54,7 +87,7 @@ def _with_granites_experts(model: ModelMap) -> ModelMap:
 
 def require_plain_json(folder: Path) -> None:
     """Servers fail on a byte order mark, or lose the file's stop tokens without a word."""
-    for path in (folder / name for name in (CONFIG, "generation_config.json", INDEX)):
+    for path in (folder / name for name in (files.CONFIG, "generation_config.json", files.INDEX)):
         if path.is_file():
             with path.open("rb") as file:
                 if json.detect_encoding(file.read(4)) != "utf-8":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from weight_tools.checkpoint import cache_scales
 from weight_tools.checkpoint.matrices import Matrix, dequantize_fp8, dequantize_mxfp4
-from weight_tools.codec import MXFP4Tensor
+from weight_tools.codec import MXFP4Tensor, dequantize
 from weight_tools.model.entries import Entry
 from weight_tools.model.map import ModelMap
 
@@ -23,9 +23,9 @@ class Stream:
         self._model, self._device = model, device
         self._taken: set[str] = set()  # the entries whose layers take them as they are stored
         self._with_bookkeeping: set[str] = set()
-        self._waiting: dict[
-            str, Tensor
-        ] = {}  # for the rest of their layer, in this call or a later
+        self._exact: set[str] = set()
+        # For the rest of their layer, in this call or a later one.
+        self._waiting: dict[str, Tensor] = {}
 
     def pass_on(self, parts: Sequence[Entry], with_bookkeeping: bool = False) -> None:
         """These reach the model as stored; `with_bookkeeping`, beside all else in their layer."""
@@ -33,6 +33,10 @@ class Stream:
         if with_bookkeeping:
             self._with_bookkeeping.update(part.name for part in parts)
             self._with_bookkeeping.update(part.expert.stack for part in parts if part.expert)
+
+    def pass_exact_values(self, parts: Sequence[Entry]) -> None:
+        """These packed matrices reach the model in bf16, with their transforms still to apply."""
+        self._exact.update(part.name for part in parts)
 
     def __call__(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         return self._expanded(self._wanted(self._latest(weights)))
@@ -76,7 +80,19 @@ class Stream:
             waiting[key] = tensor
             if all(part.name in waiting for part in matrix.parts):
                 parts = [waiting.pop(part.name).to(self._device) for part in matrix.parts]
-                yield f"{matrix.name}.weight", _values(matrix, *parts)
+                values = _exact_values if matrix.name in self._exact else _values
+                yield f"{matrix.name}.weight", values(matrix, *parts)
+
+
+def _exact_values(
+    matrix: Matrix, stored: Tensor, scale: Tensor, transform: Tensor | None = None
+) -> Tensor:
+    values = dequantize(_packed(matrix, stored, scale), torch.bfloat16)
+    return values.T if matrix.transposed else values
+
+
+def _packed(matrix: Matrix, codes: Tensor, scales: Tensor) -> MXFP4Tensor:
+    return MXFP4Tensor(codes, scales.view(torch.uint8), torch.Size((matrix.n, matrix.k)))
 
 
 def _values(
@@ -86,7 +102,6 @@ def _values(
     assert scheme is not None
     if not matrix.is_mxfp4:
         return dequantize_fp8(stored, scale, scheme.tile, matrix.dtype)
-    q = MXFP4Tensor(stored, scale.view(torch.uint8), torch.Size((matrix.n, matrix.k)))
     matrices = scheme.transform.matrices(transform) if scheme.transform else None
-    values = dequantize_mxfp4(q, matrices, matrix.dtype)
+    values = dequantize_mxfp4(_packed(matrix, stored, scale), matrices, matrix.dtype)
     return values.T if matrix.transposed else values

@@ -59,6 +59,7 @@ class Rank:
     experts: Sequence[ServedExperts]
     others: Mapping[str, Mapping[str, str]]  # under a heading, what became of each other layer
     max_tokens: int
+    fuses: bool = True  # whether a compiler may join producers to the linear layers
 
     def warm_up(self) -> None:
         by_dtype: dict[torch.dtype, list[PackedWeight]] = {}
@@ -67,7 +68,7 @@ class Rank:
             unbiased = [] if layer.weight.bias is None else [layer.weight._replace(bias=None)]
             by_dtype.setdefault(layer.dtype, []).extend([layer.weight, *unbiased])
         for dtype, weights in by_dtype.items():
-            warming.warm_up(weights, dtype, self.max_tokens, producers=True)
+            warming.warm_up(weights, dtype, self.max_tokens, producers=self.fuses)
         for each in {_signature(layer): layer for layer in self.experts}.values():
             route = self.max_tokens, each.top_k, each.expert_map
             warming.warm_up_experts([each.packed], each.dtype, *route)

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from mxfp4_linear.integrations.serving import NAME
-from mxfp4_linear.integrations.vllm import releases
+from mxfp4_linear.integrations.serving.server import VLLM
 
 if TYPE_CHECKING:
     from mxfp4_linear.integrations.vllm.routing import Router
@@ -34,7 +34,7 @@ class MXFP4Config(QuantizationConfig):
     origin: Origin
 
     def __init__(self, quantization_config: dict[str, Any] | None = None) -> None:
-        if notice := releases.judge(vllm.__version__):
+        if notice := VLLM.judge(vllm.__version__):
             init_logger(f"vllm.{NAME}").warning_once(notice)
         super().__init__()
         self._quantization = quantization_config
@@ -91,7 +91,7 @@ class MXFP4Config(QuantizationConfig):
             self.router = Router(self)
             self._install_fusion()
         while self._mappers:
-            self.router.matcher.rename(self._mappers.pop(0).apply_list)
+            self.router.intake.matcher.rename(self._mappers.pop(0).apply_list)
         return self.router.method_for(layer, prefix)
 
     def _install_fusion(self) -> None:

@@ -9,16 +9,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from mxfp4_linear import experts_op
+from mxfp4_linear.integrations.serving import parameters
 from mxfp4_linear.integrations.serving.decisions import Recipe
-from mxfp4_linear.integrations.serving.experts import ExpertsShard, Place
+from mxfp4_linear.integrations.serving.experts import ExpertsShard, Place, obstacles
 from mxfp4_linear.integrations.vllm.startup import Startup
 from mxfp4_linear.nonlinearity import Nonlinearity
-from mxfp4_linear.packed import PackedExperts, PackedWeight
+from mxfp4_linear.packed import PackedExperts
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.model.entries import Entry
 
@@ -29,25 +30,20 @@ _NONLINEARITIES = {
     "swigluoai_uninterleave": "swiglu_oai",
     "relu2_no_mul": "relu2",
 }
-_HELD = ("codes", "scales", "bias")
 
 
 def obstacle(layer: Any, parts: Sequence[Entry]) -> str | None:
     """What vLLM asks of these experts that we do not do."""
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
-    count = len({part.expert.number for part in parts if part.expert})
-    width = next((part.matrix.n for part in parts if part.split == "input"), None)
+    sizes = moe.num_experts, moe.hidden_dim, moe.experts_per_token
     is_exchanged = parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels
     found = {
         "LoRA on experts": moe.is_lora_enabled,
         f"the all-to-all back end {parallel.all2all_backend}": is_exchanged,
-        "router weights on the input of several experts": layer.apply_router_weight_on_input
-        and moe.experts_per_token > 1,
         "expert load balancing": parallel.enable_eplb,
         "shared experts fused with routed ones": layer.expert_map_manager.num_fused_shared_experts,
         f"the nonlinearity {moe.activation.value}": moe.activation.value not in _NONLINEARITIES,
-        "experts of other sizes than the checkpoint's": (count, width)
-        != (moe.num_experts, moe.hidden_dim),
+        **obstacles(parts, *sizes, layer.apply_router_weight_on_input),
     }
     return next((what for what, applies in found.items() if applies), None)
 
@@ -74,7 +70,6 @@ class MXFP4ExpertsMethod(FusedMoEMethodBase):
         constants = (getattr(layer, f"swiglu_{name}", None) for name in ("limit", "alpha", "beta"))
         name = _NONLINEARITIES[self.moe.activation.value]
         self.nonlinearity = Nonlinearity.named(name, *constants)
-        self.is_idle = not (local and self.shard.columns)
 
     weights: PackedExperts | None
 
@@ -103,28 +98,24 @@ class MXFP4ExpertsMethod(FusedMoEMethodBase):
             return
         new = self.shard.finish(self.nonlinearity, envs.VLLM_BATCH_INVARIANT)
         if self.weights is None:
-            up, down = _register(layer, "up", new.up), _register(layer, "down", new.down)
-            self.weights = PackedExperts(
-                up, down, new.nonlinearity, layer.apply_router_weight_on_input
-            )
+            self.weights = parameters.hold_experts(layer, new, layer.apply_router_weight_on_input)
             return
         if new.up.spec != self.weights.up.spec:
             raise ValueError(
                 f"the new weights of {self.shard.name} need another kernel than the one that vLLM "
                 "has compiled: restart the server to load them"
             )
-        for stack, name in itertools.product(("up", "down"), _HELD):
+        for stack, name in itertools.product(("up", "down"), parameters.OF_A_STACK):
             if (held := getattr(getattr(self.weights, stack), name)) is not None:
                 held.data.copy_(getattr(getattr(new, stack), name))
                 layer.register_parameter(f"{stack}_{name}", held)  # vLLM 0.22 does not put it back
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self.startup.is_dummy and self.weights is None and not self.is_idle:
+        if self.startup.is_dummy and self.weights is None and not self.shard.is_idle:
             self.shard.open(self.startup.device, self.moe.in_dtype, None)
             self.shard.make_up()
             self.flush(layer)
-        if self.shard.awaited:
-            raise ValueError(f"the checkpoint lacks {min(self.shard.awaited)}")
+        self.shard.require_whole()
         self.startup.finish_when_ready(layer)
 
     def apply(
@@ -140,12 +131,3 @@ class MXFP4ExpertsMethod(FusedMoEMethodBase):
             return torch.zeros_like(x)
         # `expert_map` would be a mask where aiter is on.
         return experts_op.experts(x, topk_ids, topk_weights, self.weights, layer._expert_map)
-
-
-def _register(layer: nn.Module, stack: str, weight: PackedWeight) -> PackedWeight:
-    held = {}
-    for name in _HELD:
-        if (tensor := getattr(weight, name)) is not None:
-            held[name] = nn.Parameter(tensor, requires_grad=False)
-            layer.register_parameter(f"{stack}_{name}", held[name])
-    return weight._replace(**held)  # type: ignore[arg-type]

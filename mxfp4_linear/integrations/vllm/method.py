@@ -16,9 +16,8 @@ from vllm.model_executor.model_loader.reload.layerwise import (
 )
 from vllm.model_executor.parameter import ModelWeightParameter
 
-from mxfp4_linear import ops
+from mxfp4_linear.integrations.serving import parameters
 from mxfp4_linear.integrations.serving.decisions import Recipe
-from mxfp4_linear.integrations.serving.guard import NoWeight
 from mxfp4_linear.integrations.serving.shards import SCALES, Columns, Shard
 from mxfp4_linear.integrations.vllm.startup import Startup
 from mxfp4_linear.packed import LayerSpec, PackedWeight
@@ -86,23 +85,17 @@ class MXFP4LinearMethod(LinearMethodBase):
                 "has compiled: restart the server to load them"
             )
         self.spec = weight.spec
-        held = {"codes": weight.codes, "scales": weight.scales, "transform": weight.transform}
-        for name, tensor in held.items():
-            parameter = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
-            layer.register_parameter(name, parameter)
-        layer.register_parameter("weight", NoWeight.on(weight.codes.device))
+        parameters.hold_linear(layer, weight, torch.uint8)
         # DeepSeek's fused projection chose to read its weight directly while that was still bf16.
         if getattr(layer, "_use_min_latency_gemm", False):
             layer._use_min_latency_gemm = False
         setattr(layer, _PREPARED, True)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.padding != (0, 0):
-            x = nn.functional.pad(x, self.padding)
-        return ops.linear(x, self.packed(layer, bias))
+        return parameters.run_linear(x, self.packed(layer, bias), self.padding)
 
     def packed(self, layer: Any, bias: Tensor | None) -> PackedWeight:
-        return PackedWeight(layer.codes, layer.scales, bias, layer.transform, self.spec)
+        return parameters.held_linear(layer, bias, self.spec)
 
     def _add(
         self, layer: nn.Module, name: str, shape: tuple[int, ...], dtype: torch.dtype, loader: Any

@@ -3,12 +3,11 @@
 from typing import Any
 from weakref import WeakSet
 
-import torch
 from vllm.logger import init_logger
 
 from mxfp4_linear.integrations.serving import NAME, summary
+from mxfp4_linear.integrations.serving.intake import Intake
 from mxfp4_linear.integrations.serving.options import COMPILE_KEY
-from weight_tools.patterns import IgnoreList
 
 logger = init_logger(f"vllm.{NAME}")  # only loggers under vLLM's reach its log
 
@@ -16,8 +15,8 @@ logger = init_logger(f"vllm.{NAME}")  # only loggers under vLLM's reach its log
 class Startup:
     """Our layers, and by name the others with where they went."""
 
-    def __init__(self, vllm_config: Any, ignore: IgnoreList, device: torch.device) -> None:
-        self.vllm_config, self.ignore, self.device = vllm_config, ignore, device
+    def __init__(self, vllm_config: Any, intake: Intake) -> None:
+        self.vllm_config, self._intake, self.device = vllm_config, intake, intake.device
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
         self.linears: WeakSet[Any] = WeakSet()
         self.experts: WeakSet[Any] = WeakSet()
@@ -42,11 +41,7 @@ class Startup:
         )
         if isinstance(self.vllm_config.additional_config, dict):
             self.vllm_config.additional_config[COMPILE_KEY] = rank.compile_key()
-        rank.warm_up()
-        logger.info("%s", rank.summary())
-        is_staged = self.vllm_config.parallel_config.pipeline_parallel_size > 1
-        for complaint in self.ignore.complaints():
-            logger.warning("%s: %s%s", NAME, complaint, " of this stage" if is_staged else "")
+        self._intake.finish(rank, self.vllm_config.parallel_config.pipeline_parallel_size > 1)
 
 
 def _linear(layer: Any) -> summary.ServedLinear:

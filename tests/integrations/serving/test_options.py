@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from mxfp4_linear.integrations.serving.options import COMPILE_KEY, Options, read_options
+from mxfp4_linear.integrations.serving.server import SGLANG, VLLM
 
 
 def test_other_plugins_keys_and_our_own_compile_key_are_left_alone():
@@ -26,6 +27,20 @@ def test_other_plugins_keys_and_our_own_compile_key_are_left_alone():
 def test_mistakes_are_named(config, message):
     with pytest.raises(ValueError, match=message):
         read_options(config)
+
+
+@pytest.mark.parametrize(
+    "server, options, message",
+    [
+        (SGLANG, {"ingore": []}, "--json-model-override-args has no option"),
+        (SGLANG, {"experts": "vllm"}, "in SGLang, 'ours' or 'sglang'"),
+        (VLLM, {"experts": "sglang"}, "in vLLM, 'ours' or 'vllm'"),
+        (SGLANG, {"fuse": True}, "a pass of vLLM's compiler"),
+    ],
+)
+def test_each_server_has_its_own_flag_and_choices(server, options, message):
+    with pytest.raises(ValueError, match=message):
+        read_options({"mxfp4_linear": options}, server)
 
 
 def test_registering_twice_is_harmless_and_starts_nothing():
