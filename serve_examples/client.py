@@ -7,7 +7,7 @@ import argparse
 import os
 import sys
 
-import openai  # comes with vLLM
+import openai  # comes with vLLM and with SGLang
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("prompt")
