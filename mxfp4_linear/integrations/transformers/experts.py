@@ -1,7 +1,8 @@
 """Stacked experts, taken apart into one linear layer for each expert and projection."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -99,8 +100,22 @@ class Experts(nn.Module):
             return self.act_fn(halves[0]) * halves[1]
         return self._apply_gate(torch.stack([*halves], -1 if self._interleaved else -2).flatten(-2))
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        refuse_adapter(self, prefix, state_dict)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def _experts(self) -> Iterator[nn.Module]:
         return (self.get_submodule(str(number)) for number in range(self.num_experts))
+
+
+def refuse_adapter(experts: nn.Module, prefix: str, keys: Iterable[str]) -> None:
+    """PEFT would pass over the `keys` that it has no place for, and load the rest of an adapter."""
+    own = (key.removeprefix(prefix) for key in keys if key.startswith(prefix))
+    if any("lora_" in key and key.partition(".")[0] not in experts._modules for key in own):
+        raise ValueError(
+            f"the adapter changes routed experts ({prefix[:-1]}), which take none in MXFP4: "
+            "merge it into the unquantized model first, or put the experts in the ignore list"
+        )
 
 
 def routing(

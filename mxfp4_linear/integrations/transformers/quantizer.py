@@ -19,8 +19,10 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfp4_linear.integrations.transformers import architecture, modules, saving
+from mxfp4_linear.integrations.transformers.experts import Experts, refuse_adapter
+from mxfp4_linear.integrations.transformers.routed import RoutedExperts
 from mxfp4_linear.integrations.transformers.skeleton import Skeleton
-from weight_tools.checkpoint.scheme import RECORD
+from weight_tools.checkpoint.scheme import declared_dtype
 from weight_tools.codec import BLOCK
 
 NAME = "mxfp4_linear"
@@ -146,8 +148,8 @@ def _taking_any_checkpoint(choose: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(request, Request) or method == NAME:
             for part in config, config.get_text_config(decoder=True):
                 stored = vars(part).pop("quantization_config", None)
-                if isinstance(stored, dict) and "dtype" in stored.get(RECORD, ()):
-                    config.dtype = stored[RECORD]["dtype"]
+                if dtype := declared_dtype({"quantization_config": stored}):
+                    config.dtype = dtype
         return choose(config, request, *others, **named)
 
     return wrapped
@@ -166,7 +168,11 @@ def _reading_ourselves(load: Callable[..., Any]) -> Callable[..., Any]:
         quantizer = load_config.hf_quantizer
         state = quantizer.read(model, load_config) if isinstance(quantizer, Quantizer) else None
         if state is None:
-            return load(model, state_dict, checkpoint_files, load_config, *more, **named)
+            result = load(model, state_dict, checkpoint_files, load_config, *more, **named)
+            for path, module in model.named_modules():  # `load_adapter` comes this way
+                if isinstance(module, Experts | RoutedExperts):
+                    refuse_adapter(module, f"{path}.", result[0].unexpected_keys)
+            return result
         outcome, offloaded = load(model, state, None, load_config, *more, **named)
         # The ledger has found a place for each of these, so transformers must find one too.
         if outcome.unexpected_keys:

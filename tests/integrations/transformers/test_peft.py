@@ -84,3 +84,14 @@ def test_quantizing_any_module_leaves_its_adapter_alone():
 def test_an_adapters_folder_is_named_as_one(tmp_path, adapter):
     with pytest.raises(ValueError, match=r"is an adapter.*merge it into its base model first"):
         convert(adapter, tmp_path / "dest")
+
+
+@pytest.mark.parametrize("function", ["silu", "mish"])  # as one module, and one by one
+def test_an_adapter_for_routed_experts_is_refused_and_not_loaded_in_part(tmp_path, function):
+    original = tiny_model("mixtral", torch.float32, hidden_act=function)
+    source, adapter = save(original, tmp_path / "source"), tmp_path / "lora"
+    config = lora(["q_proj"], target_parameters=["experts.down_proj"])
+    peft.get_peft_model(original, config).save_pretrained(adapter)
+    for load in peft.PeftModel.from_pretrained, type(original).load_adapter:
+        with pytest.raises(ValueError, match=r"routed experts \(.*layers\.0\.mlp\.experts\)"):
+            load(load_model(source), str(adapter))
