@@ -1,7 +1,4 @@
-import copy
-import functools
 import itertools
-import operator
 
 import pytest
 import torch
@@ -11,10 +8,11 @@ from compressed_tensors.quantization import (
     preset_name_to_scheme,
 )
 from compressed_tensors.transform import TransformConfig
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from tests.fuzzing import damaged, seeded
 from weight_tools.checkpoint.formats import compressed_tensors, quark, read_scheme
 from weight_tools.checkpoint.scheme import Contents, InputTransform, LayerScheme
 
@@ -146,27 +144,7 @@ def test_other_meanings_are_refused_by_name(config, named):
         read_scheme(config)
 
 
-JSON = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats()
-    | st.sampled_from(["", "re:(", "*", "fp4"]),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
-    ),
-    max_leaves=4,
-)
-
-
-def places(value, path=()):
-    yield path
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield from places(value[key], (*path, key))
-
-
-@settings(derandomize=True, max_examples=500, deadline=None, database=None)
+@seeded(500)
 @given(st.data())
 def test_a_damaged_config_gives_a_scheme_or_a_plain_error(data):
     fp8 = {
@@ -174,11 +152,9 @@ def test_a_damaged_config_gives_a_scheme_or_a_plain_error(data):
         "weight_block_size": [128, 128],
         "mxfp4_linear": {"format_version": 1},
     }
-    root = [copy.deepcopy(data.draw(st.sampled_from([with_transform(), quark_with(), fp8])))]
-    *parents, key = data.draw(st.sampled_from(list(places(root))[1:]))
-    functools.reduce(operator.getitem, parents, root)[key] = data.draw(JSON)
+    config = data.draw(st.sampled_from([with_transform(), quark_with(), fp8]).flatmap(damaged))
     try:
-        layer = read_scheme(root[0], {}).declared(["a.q_proj"])
+        layer = read_scheme(config, {}).declared(["a.q_proj"])
     except ValueError as error:
         assert type(error) is ValueError and "\n" not in str(error)
     else:
