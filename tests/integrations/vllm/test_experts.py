@@ -2,6 +2,7 @@
 
 import importlib
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -154,15 +155,33 @@ def test_vllms_method_gets_experts_whose_names_its_model_does_not_know(host, tmp
     quantize_model(model).save_pretrained(tmp_path)
     host.call(built.join_ranks, tmp_path / "store")
     host.call(keep_vllms_method_off_the_gpu)
-    held = host.call(built.inspect, stock_parameters, tmp_path, {"experts": "vllm"})
     stored, stem = tensors_of(tmp_path), "model.layers.0.block_sparse_moe.experts"
-    for tensor in "weight_packed", "weight_scale":
+    usual = host.call(built.inspect, stock_parameters, tmp_path, {"experts": "vllm"}), range(4)
+    hand_over = partial(hand_three_experts_to_four_places, tmp_path)
+    with_spare = host.call(built.inspect, hand_over, tmp_path, {"experts": "vllm"})
+    for (held, places), tensor in product((usual, with_spare), ("weight_packed", "weight_scale")):
         gate, up, down = (
-            torch.stack([stored[f"{stem}.{e}.{part}_proj.{tensor}"] for e in range(4)])
+            torch.stack([stored[f"{stem}.{e}.{part}_proj.{tensor}"] for e in places])
             for part in ("gate", "up", "down")
         )
         assert torch.equal(held[f"w13_{tensor}"], torch.cat((gate, up), 1))
         assert torch.equal(held[f"w2_{tensor}"], down)
+
+
+def hand_three_experts_to_four_places(folder, model):
+    """Load balancing needs GPUs, so one of the built layer's places is declared spare."""
+    from vllm.distributed.eplb.eplb_state import EplbState
+
+    from mxfp4_linear.integrations.transformers.mapping import open_map
+    from mxfp4_linear.integrations.vllm.stock_experts import hand_over
+
+    layer = next(module for module in model.modules() if hasattr(module, "w2_weight_scale"))
+    layer.moe_config.num_logical_experts = 3
+    for entry in open_map(folder).entries.values():
+        if entry.expert and entry.expert.number < 3 and ".layers.0." in entry.name:
+            for part in entry.matrix.parts:
+                hand_over(layer, entry, part.name, part.read())
+    return stock_parameters(model), EplbState.build_initial_global_physical_to_logical_map(3, 1)
 
 
 def test_dummy_weights(host, tmp_path):

@@ -18,6 +18,10 @@ def _split(kv_cache):
     return [half.transpose(1, 2) for half in halves]
 
 
+def _scales(layer):
+    return layer._k_scale_float, layer._v_scale_float
+
+
 class TorchBuilder(AttentionMetadataBuilder):
     def __init__(self, *args, **kwargs):  # abstract in the base class
         super().__init__(*args, **kwargs)
@@ -35,7 +39,7 @@ class TorchImpl(CPUAttentionBackendImpl):
             and self.alibi_slopes is None
             and self.sinks is None
             and not self.logits_soft_cap
-            and self.kv_cache_dtype == "auto"
+            and self.kv_cache_dtype in ("auto", "fp8")
         )
         if not plain:
             raise NotImplementedError("The CPU harness has plain causal attention only.")
@@ -43,8 +47,10 @@ class TorchImpl(CPUAttentionBackendImpl):
     def do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping):
         real = (slot_mapping >= 0).nonzero().squeeze(1)  # padding has slot -1
         slots = slot_mapping[real]
-        for cache, new in zip(_split(kv_cache), (key, value), strict=True):
+        for cache, new, scale in zip(_split(kv_cache), (key, value), _scales(layer), strict=True):
             size = cache.shape[1]
+            if self.kv_cache_dtype == "fp8":
+                new = (new / scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(cache.dtype)
             cache[slots // size, slots % size] = new[real]
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **_):
@@ -57,9 +63,11 @@ class TorchImpl(CPUAttentionBackendImpl):
             lo, hi = starts[i], starts[i + 1]
             seen = torch.arange(length)
             where = attn_metadata.block_table_tensor[i, seen // size], seen % size
-            q, k, v = (
-                t.transpose(0, 1).float() for t in (query[lo:hi], keys[where], values[where])
-            )
+            cached = [keys[where], values[where]]
+            if self.kv_cache_dtype == "fp8":
+                pairs = zip(cached, _scales(layer), strict=True)
+                cached = [t.view(torch.float8_e4m3fn).float() * scale for t, scale in pairs]
+            q, k, v = (t.transpose(0, 1).float() for t in (query[lo:hi], *cached))
             causal = seen <= seen[length - (hi - lo) :, None]
             output[lo:hi] = torch.nn.functional.scaled_dot_product_attention(
                 q, k, v, causal, scale=self.scale, enable_gqa=True
