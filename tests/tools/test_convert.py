@@ -201,7 +201,11 @@ def test_a_non_finite_weight_is_named(source, text, tmp_path):
 def test_a_dry_run_counts_the_transforms(source, text, tmp_path):
     options = {"calibration": text, "windows": 2, "transform": "wush"}
     predicted = convert(source, tmp_path / "dest", dry_run=True, **options)
-    assert predicted.bytes_after == convert(source, tmp_path / "dest", **options).bytes_after
+    report = convert(source, tmp_path / "dest", **options)
+    # No dry run can know where held-out text will speak against a transform.
+    given_up = [layer.k * 32 * 2 for layer in report.layers if layer.transform is None]
+    assert len(given_up) < len(report.layers) / 2
+    assert predicted.bytes_after == report.bytes_after + sum(given_up)
 
 
 @pytest.mark.parametrize("transform", ["none", "wush"])

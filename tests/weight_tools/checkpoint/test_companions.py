@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from mxfp4_linear import load_model, quantize_model
+from mxfp4_linear import load_model, quantize_model, save_model
 from mxfp4_linear.tools.check import check
 from tests.checkpoints import config_of, contents, convert, rewrite, tensors_of, tiny_checkpoint
 
@@ -37,6 +37,14 @@ WAYS = {
         AutoModelForCausalLM.from_pretrained(source)
     ).save_pretrained(dest),
 }
+# transformers' `save_pretrained` writes only the model, for ours as for any other.
+WITH_FOLDERS = {
+    "convert": convert,
+    "load_model": lambda source, dest: save_model(load_model(source), dest),
+    "quantize_model": lambda source, dest: save_model(
+        quantize_model(AutoModelForCausalLM.from_pretrained(source)), dest
+    ),
+}
 
 
 @pytest.mark.parametrize(
@@ -55,12 +63,12 @@ def test_a_link_to_a_private_file_is_refused(source, tmp_path, name, secret):
     assert not (tmp_path / "dest").exists()
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", WITH_FOLDERS)
 def test_a_linked_pooling_folder_is_refused(source, tmp_path, way):
     add_pooling(source)
     (source / "2_Dense").symlink_to(shutil.move(source / "2_Dense", tmp_path / "private"))
     with pytest.raises(ValueError, match="is a link to"):
-        WAYS[way](source, tmp_path / "dest")
+        WITH_FOLDERS[way](source, tmp_path / "dest")
     assert not (tmp_path / "dest").exists()
 
 
@@ -86,10 +94,10 @@ def test_a_byte_order_mark_is_dropped_and_check_names_what_a_server_would_misrea
         assert name in check(source, "cpu").problems[0]
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", WITH_FOLDERS)
 def test_pooling_folders_are_kept(source, tmp_path, way):
     files = add_pooling(source)
-    WAYS[way](source, tmp_path / "dest")
+    WITH_FOLDERS[way](source, tmp_path / "dest")
     assert files.items() <= contents(tmp_path / "dest").items()
 
 

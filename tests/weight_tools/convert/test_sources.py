@@ -55,6 +55,7 @@ def test_tokenizer_templates_and_recipe_go_along(tmp_path):
     convert(source, dest, Recipe(rule="search", activations="bf16"))
     copied = {*extras, "tokenizer.json", "tokenizer_config.json", "generation_config.json"}
     assert checkpoints.contents(dest).keys() == copied | {
+        "README.md",
         "config.json",
         "model.safetensors",
         "mxfp4_report.json",
