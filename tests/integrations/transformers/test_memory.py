@@ -52,7 +52,6 @@ def test_nothing_holds_the_unquantized_model_and_eval_does_not_grow_with_depth(t
     size = (deep / "model.safetensors").stat().st_size
     command = [sys.executable, "-c", PEAK_GROWTH, shallow, deep, tmp_path / "dest"]
     converting, *loading, few, many = map(int, subprocess.check_output(command).split())
-    print(size, converting, loading, few, many)
     assert converting < 0.2 * size
     assert max(loading) < 0.39 * size  # MXFP4 itself is 0.27
     assert many < 1.2 * few
