@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn import functional
 
 from mxfp4_linear import MXFP4Linear, fused, reference, row_reference, rows
 from mxfp4_linear.planning import Problem
@@ -73,6 +74,17 @@ def produce(implementation, producer, x, residual, weight, bias):
     return implementation(x, x.dim() - 1, producer, other, weight, bias, EPS)
 
 
+def in_float64(producer, *tensors):
+    x, residual, weight, bias = (None if each is None else each.double() for each in tensors)
+    if producer == "silu_mul":
+        gate, up = x.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+    x = x if residual is None else x + residual
+    if producer == "rms_norm":
+        return functional.rms_norm(x, x.shape[-1:], weight, EPS)
+    return functional.layer_norm(x, x.shape[-1:], weight, bias, EPS)
+
+
 def relative_error(y, expected):
     return ((y.double() - expected).norm() / expected.double().norm()).item()
 
@@ -88,6 +100,9 @@ def test_fusing_keeps_the_result(device, case):
         y, summed = fused.linear(*tensors, EPS, producer, *layer.packed.flatten())
         made, expected_sum = produce(rows.run_map, producer, *tensors)
         assert torch.equal(summed, expected_sum)
+        if m:
+            exact = in_float64(producer, *tensors)
+            assert relative_error(made, exact) < 2 * torch.finfo(made.dtype).eps
         if m and device != "cpu":
             # A row's statistics may be summed in another order, and so flip a rare rounding.
             twin = produce(row_reference.map_rows, producer, *tensors)[0]

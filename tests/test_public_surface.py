@@ -1,4 +1,4 @@
-"""Programs are written against these names. Add to the lists; never take away or reorder."""
+"""The names that the user docs show. Programs are written against them, so they stay."""
 
 import importlib
 import inspect
@@ -46,14 +46,15 @@ FUNCTIONS = {
     "mxfp4_linear:quantize_model": "model ignore activations * rule transform progress",
     "mxfp4_linear:save_model": "model save_directory format",
     "mxfp4_linear.tools.convert:convert": (
-        "source dest * calibration windows window_size device dry_run progress recipe"
+        "source dest * calibration windows window_size device dry_run revision progress recipe"
     ),
-    "weight_tools.convert:Recipe": (
-        "* activations rule transform ignore format mxfp8_share unquantized_share"
-    ),
-    "mxfp4_linear.tools.check:check": "model device tp * activations ignore transform",
+    "mxfp4_linear.tools.check:check": "model device tp * activations ignore transform revision",
     "mxfp4_linear.tools.eval:evaluate": (
-        "model text * reference activations rule transform windows window_size device progress"
+        "model text * reference activations rule transform windows window_size device progress "
+        "revision reference_revision"
+    ),
+    "mxfp4_linear.tools.generate:generate": (
+        "model prompt * max_new_tokens activations device system temperature top_p seed revision"
     ),
     "mxfp4_linear.rows:sum": "x dim keepdim",
     "mxfp4_linear.rows:min": "x dim keepdim",

@@ -4,18 +4,19 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from mxfp4_linear import rows
+from tests.oracle import numbers
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter truncates to bf16 where a GPU rounds.
 DTYPES = [torch.float16, torch.float32] + [torch.bfloat16] * (not INTERPRETED)
-SELECTIONS = {
-    rows.min: torch.amin, rows.max: torch.amax, rows.argmin: torch.argmin, rows.argmax: torch.argmax
-}  # fmt: skip
+# Not torch's, which are what the CPU runs.
+SELECTIONS = {rows.min: np.min, rows.max: np.max, rows.argmin: np.argmin, rows.argmax: np.argmax}
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +63,8 @@ def test_sum(device, dtype):
 def test_selections_with_ties(device, ours):
     for x, dim in cases(DTYPES[-1], device):
         x = x if 0 in x.stride() else x.round_().clamp_(-2, 2)
-        assert torch.equal(ours(x, dim, keepdim=True), SELECTIONS[ours](x, dim, keepdim=True))
+        expected = SELECTIONS[ours](numbers(x), dim, keepdims=True)
+        assert np.array_equal(numbers(ours(x, dim, keepdim=True)), expected)
 
 
 @pytest.mark.parametrize("ours", SELECTIONS)
@@ -72,7 +74,7 @@ def test_nan_wins_and_infinities_tie(device, ours):
         x[0, [length // 2, -1]] = torch.nan
         x[0, 1], x[1], x[2], x[3] = torch.inf, torch.inf, -torch.inf, 0.0
         x[3, 0], x[4, -1] = -0.0, torch.nan
-        expected = SELECTIONS[ours](x, 1)
+        expected = torch.from_numpy(SELECTIONS[ours](x.numpy(), 1))
         torch.testing.assert_close(
             ours(x.to(device)).cpu(), expected, rtol=0, atol=0, equal_nan=True
         )
