@@ -21,15 +21,27 @@ TOKENS = torch.arange(5, 245, 10)[None]
 DOWN = "model.layers.1.mlp.down_proj"
 
 _TEXT = {
-    "vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128,
-    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.1,
-}  # fmt: skip
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "initializer_range": 0.1,
+}
 _MOE = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _VISION = {
-    "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2,
-    "image_size": 8, "patch_size": 4,
-}  # fmt: skip
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
+}
 ARCHITECTURES = {
     "llama": _TEXT,
     "qwen2": _TEXT,  # biases
@@ -45,10 +57,19 @@ ARCHITECTURES = {
     "qwen3_moe": _TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gpt_oss": _TEXT | _MOE | {"head_dim": 16, "intermediate_size": 64},
     "llama4_text": _TEXT | _MOE | {"head_dim": 16, "intermediate_size_mlp": 128},
-    "deepseek_v3": _TEXT | {
-        "num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1,
-        "topk_group": 1, "moe_intermediate_size": 32, "first_k_dense_replace": 1,
-        "q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16,
+    "deepseek_v3": _TEXT
+    | {
+        "num_key_value_heads": 4,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "moe_intermediate_size": 32,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 16,
         "v_head_dim": 16,
     },
     "llava": {
@@ -56,7 +77,7 @@ ARCHITECTURES = {
         "vision_config": _VISION | {"model_type": "clip_vision_model"},
         "image_token_index": 255,
     },
-}  # fmt: skip
+}
 
 
 def tiny_model(architecture="llama", dtype=torch.bfloat16, **settings):

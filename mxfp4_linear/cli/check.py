@@ -61,11 +61,17 @@ def _tabulate(layers: list["Layer"]) -> None:
         ("MXFP4", "layers", "N", "K", "activations", "decode", "prefill", "padding", "memory"),
         [
             (
-                pattern, len(same) * layer.count, layer.n, layer.k, layer.activations,
-                layer.decode, layer.prefill, f"{layer.padding:.1%}",
+                pattern,
+                len(same) * layer.count,
+                layer.n,
+                layer.k,
+                layer.activations,
+                layer.decode,
+                layer.prefill,
+                f"{layer.padding:.1%}",
                 console.size(len(same) * layer.bytes),
             )
             for layer, names in alike.items()
             for pattern, same in console.by_pattern(names).items()
         ],
-    )  # fmt: skip
+    )

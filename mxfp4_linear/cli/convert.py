@@ -50,11 +50,23 @@ def command(
 
     with console.progress() as progress:
         report = convert(
-            source, dest, activations=activations, rule=rule, transform=transform,
-            calibration=calibration, windows=windows, window_size=window_size,
-            mxfp8_share=mxfp8_share, unquantized_share=unquantized_share, ignore=ignore or (),
-            format=format, device=device, dry_run=dry_run, revision=revision, progress=progress,
-        )  # fmt: skip
+            source,
+            dest,
+            activations=activations,
+            rule=rule,
+            transform=transform,
+            calibration=calibration,
+            windows=windows,
+            window_size=window_size,
+            mxfp8_share=mxfp8_share,
+            unquantized_share=unquantized_share,
+            ignore=ignore or (),
+            format=format,
+            device=device,
+            dry_run=dry_run,
+            revision=revision,
+            progress=progress,
+        )
     if json:
         console.show_json(report.model_dump())
     else:

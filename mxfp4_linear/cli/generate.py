@@ -27,10 +27,19 @@ def command(
 
     with console.progress() as progress:
         result = generate(
-            model, prompt, max_new_tokens=max_new_tokens, activations=activations, device=device,
-            system=system, temperature=temperature, top_p=top_p, seed=seed, revision=revision,
-            on_text=lambda text: console.show(text, end=""), progress=progress,
-        )  # fmt: skip
+            model,
+            prompt,
+            max_new_tokens=max_new_tokens,
+            activations=activations,
+            device=device,
+            system=system,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            revision=revision,
+            on_text=lambda text: console.show(text, end=""),
+            progress=progress,
+        )
     console.show()
     console.say(
         f"weights {console.size(result.bytes_before)} -> {console.size(result.bytes_after)}; "

@@ -48,9 +48,13 @@ HEADINGS = {Shape: ("M", "N", "K"), ExpertsShape: ("M", "E", "top k", "H", "I")}
 
 # From GPU MODE's amd-mxfp4-mm contest.
 REFERENCE_SHAPES = (
-    Shape(4, 2880, 512), Shape(16, 2112, 7168), Shape(32, 4096, 512), Shape(32, 2880, 512),
-    Shape(64, 7168, 2048), Shape(256, 3072, 1536),
-)  # fmt: skip
+    Shape(4, 2880, 512),
+    Shape(16, 2112, 7168),
+    Shape(32, 4096, 512),
+    Shape(32, 2880, 512),
+    Shape(64, 7168, 2048),
+    Shape(256, 3072, 1536),
+)
 
 
 def parse_shape(text: str) -> Shape:

@@ -18,9 +18,11 @@ def test_shapes_on_each_rank(tmp_path, monkeypatch, architecture, tp, qkv):
     result = check(tiny_checkpoint(tmp_path, architecture), "H100", tp)
     assert result.ok and result.problems == []
     assert shapes(result) == {
-        "qkv_proj": (qkv, 64), "o_proj": (64, 64 // tp),
-        "gate_up_proj": (256 // tp, 64), "down_proj": (64, 128 // tp),
-    }  # fmt: skip
+        "qkv_proj": (qkv, 64),
+        "o_proj": (64, 64 // tp),
+        "gate_up_proj": (256 // tp, 64),
+        "down_proj": (64, 128 // tp),
+    }
 
 
 @pytest.mark.parametrize(

@@ -56,9 +56,13 @@ def test_a_vision_model_is_quantized():
 def test_ignore(notices):
     model = quantize_model(tiny_model(), ignore=["qkv_proj", "re:.*0.mlp", "typo"])
     assert {name.split(".", 2)[-1] for name in swapped(model)} == {
-        "0.self_attn.o_proj", "1.self_attn.o_proj", "1.mlp.gate_proj", "1.mlp.up_proj",
-        "1.mlp.down_proj", "lm_head",
-    }  # fmt: skip
+        "0.self_attn.o_proj",
+        "1.self_attn.o_proj",
+        "1.mlp.gate_proj",
+        "1.mlp.up_proj",
+        "1.mlp.down_proj",
+        "lm_head",
+    }
     assert "'typo' matches no layer" in notices.text
 
 

@@ -63,9 +63,13 @@ def test_a_draft_model(host, tmp_path, quantization):
 
 
 GLM = {
-    "family": "Glm4Moe", "n_routed_experts": 4, "num_experts_per_tok": 2, "head_dim": 64,
-    "moe_intermediate_size": 64, "first_k_dense_replace": 1,
-}  # fmt: skip
+    "family": "Glm4Moe",
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "head_dim": 64,
+    "moe_intermediate_size": 64,
+    "first_k_dense_replace": 1,
+}
 
 
 def speculative_block(worker):

@@ -128,10 +128,16 @@ def test_traffic_fails_nothing_compiles_nothing_and_leaks_nothing(launch, tmp_pa
     host = launch()
     save_model(tmp_path, "Llama")
     start(
-        host, tmp_path, {"activations": activations}, graphs=(1, 8, 64), dtype="bfloat16",
-        max_model_len=2048, max_num_seqs=64, max_num_batched_tokens=4096,
+        host,
+        tmp_path,
+        {"activations": activations},
+        graphs=(1, 8, 64),
+        dtype="bfloat16",
+        max_model_len=2048,
+        max_num_seqs=64,
+        max_num_batched_tokens=4096,
         kv_cache_memory_bytes=1 << 28,
-    )  # fmt: skip
+    )
     at_start, is_gpu = host.call(compiled_kernels), host.device == "cuda"
     _, *memory = host.run(serve_traffic, 100 if is_gpu else 8)
     outcomes, *memory_after = host.run(serve_traffic, 500 if is_gpu else 20)
@@ -161,9 +167,14 @@ def test_batch_invariant_mode(launch, tmp_path):
     # Wide enough that the usual plans split K differently as the batch grows.
     save_model(tmp_path, "Llama", hidden_size=1024, intermediate_size=4096, num_attention_heads=8)
     start(
-        host, tmp_path, graphs=(1, 4, 32), dtype="bfloat16", enable_prefix_caching=False,
-        max_num_seqs=32, max_num_batched_tokens=512,
-    )  # fmt: skip
+        host,
+        tmp_path,
+        graphs=(1, 4, 32),
+        dtype="bfloat16",
+        enable_prefix_caching=False,
+        max_num_seqs=32,
+        max_num_batched_tokens=512,
+    )
     assert host.on_model(are_batch_invariant) == [[True] * 8]
     alone = host.run(first_in_a_batch, 0)
     many = 30 if host.device == "cuda" else 8  # the CPU interprets vLLM's invariant kernels

@@ -13,9 +13,14 @@ from safetensors.torch import load_file, save_file
 
 _GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _SIZES = {
-    "vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.05,
-}  # fmt: skip
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.05,
+}
 PROJECTIONS = r".*proj(_with_mqa)?$"
 DENSE_PROJECTIONS = r"(?!.*\.experts\.)" + PROJECTIONS
 MATCH, MISMATCH = 1e-4, 0.05  # largest log-probability gaps, in fp32
@@ -26,11 +31,21 @@ MOE = {
     "moe_intermediate_size": 128,
 }
 DEEPSEEK = {
-    "family": "DeepseekV2", "num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 512,
-    "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 32, "first_k_dense_replace": 1,
-    "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2,
-    "moe_intermediate_size": 128, "n_group": 1, "topk_group": 1,
-}  # fmt: skip
+    "family": "DeepseekV2",
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "n_group": 1,
+    "topk_group": 1,
+}
 
 
 def save_model(folder, family="Qwen3", store=None, layers=PROJECTIONS, seed=0, **config):
@@ -131,9 +146,14 @@ def fp8(name, weight, tile=(128, 128), scales_as="weight_scale_inv"):
 def ct_group(targets=("Linear",), activation_bits=None):
     def numbers(bits, dynamic):
         return {
-            "num_bits": bits, "type": "float", "strategy": "group", "group_size": 32,
-            "symmetric": True, "dynamic": dynamic, "scale_dtype": "torch.uint8",
-        }  # fmt: skip
+            "num_bits": bits,
+            "type": "float",
+            "strategy": "group",
+            "group_size": 32,
+            "symmetric": True,
+            "dynamic": dynamic,
+            "scale_dtype": "torch.uint8",
+        }
 
     inputs = activation_bits and numbers(activation_bits, dynamic=True)
     return {"targets": list(targets), "weights": numbers(4, False), "input_activations": inputs}
@@ -161,9 +181,13 @@ def ct_config(*groups, ignore=(), transform=None, transformed=("Linear",)):
 
 def quark_config(**extra):
     weight = {
-        "dtype": "fp4", "qscheme": "per_group", "group_size": 32, "ch_axis": -1,
-        "scale_format": "e8m0", "is_dynamic": False,
-    }  # fmt: skip
+        "dtype": "fp4",
+        "qscheme": "per_group",
+        "group_size": 32,
+        "ch_axis": -1,
+        "scale_format": "e8m0",
+        "is_dynamic": False,
+    }
     return {
         "quant_method": "quark",
         "exclude": ["lm_head"],
