@@ -5,7 +5,7 @@ import numpy as np
 from .assembly import Operand
 from .errors import Fault, Unsupported
 from .instructions import Diverged, handler_for
-from .memory import POISON, Lds
+from .memory import POISON, Lds, Trace
 from .wave import LANE, Wave
 
 LDS_LIMIT = 160 * 1024
@@ -51,29 +51,40 @@ def launch(code, memory, arguments, grid, threads, lds_bytes=0, late=False, samp
 
 def _run_batch(program, waves):
     try:
-        while waves := [wave for wave in waves if wave.state != "ended"]:
-            if all(wave.state == "barrier" for wave in waves):
-                for wave in waves:
+        while alive := [wave for wave in waves if wave.state != "ended"]:
+            if all(wave.state == "barrier" for wave in alive):
+                for wave in alive:
                     wave.state = "running"
-            for wave in waves:
+            for wave in alive:
                 _run_to_barrier(program, wave)
+        _keep_trace(waves)
     except Diverged as branch:
         for chosen in branch.taken, ~branch.taken:
             lds = Lds(waves[0].lds.data[chosen])
             _run_batch(program, [wave.take(chosen, lds) for wave in waves])
 
 
+def _keep_trace(waves):
+    traces, trace = waves[0].memory.stats.traces, [wave.trace for wave in waves]
+    if traces and traces[-1].waves == trace:
+        traces[-1].workgroups += waves[0].groups
+    else:
+        traces.append(Trace(trace, waves[0].groups))
+
+
 def _run_to_barrier(program, wave):
-    executed = wave.memory.stats.executed
+    memory, executed = wave.memory, wave.memory.stats.executed
     for _ in range(STEP_LIMIT):
         if wave.state != "running":
             return
         handler, instruction = program[wave.pc]
+        memory.last_read = None, 0
         try:
             handler(wave, instruction)
         except (Fault, Unsupported) as error:
             raise type(error)(f"{error} (at `{instruction.text}`)") from None
         wave.pc += 1
+        wave.trace.append((instruction, memory.last_read[0], memory.last_read[1] / wave.groups))
         executed[instruction.opcode] += wave.groups
     raise Fault(f"no barrier or end within {STEP_LIMIT} instructions")
 

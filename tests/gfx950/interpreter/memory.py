@@ -15,11 +15,20 @@ POISON = 0xFF
 
 
 @dataclass
+class Trace:
+    """What each wave of some workgroups executed, as (instruction, allocation read, bytes read)."""
+
+    waves: list
+    workgroups: int
+
+
+@dataclass
 class Stats:
     waves: int = 0
     executed: Counter = field(default_factory=Counter)  # opcode -> count over all waves
     bytes_read: Counter = field(default_factory=Counter)  # allocation name -> bytes
     bytes_written: Counter = field(default_factory=Counter)
+    traces: list = field(default_factory=list)  # a `Trace` for each way that workgroups took
 
 
 def _windows(data, size):
@@ -45,6 +54,7 @@ class Memory:
     def __init__(self, dry=False):
         self._allocations, self.dry, self.copies = {}, dry, {}
         self.stats = Stats()
+        self.last_read = None, 0  # the allocation and the bytes
 
     def add(self, name, array):
         """Register a contiguous array, writable or not, and return its address."""
@@ -59,6 +69,7 @@ class Memory:
             return np.empty((0, size), np.uint8)
         name, data, offsets = self._locate(addresses, size, "read")
         self.stats.bytes_read[name] += offsets.size * size
+        self.last_read = name, offsets.size * size
         return _gather(data, offsets, size)
 
     def write(self, addresses, values):

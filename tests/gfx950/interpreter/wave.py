@@ -34,7 +34,7 @@ class Wave:
         self.v = np.full((registers, self.groups, 64), POISON_WORD, np.uint32)
         self.s = np.full((128, self.groups), POISON_WORD, np.int64)
         self.scc = np.zeros(self.groups, bool)
-        self.pc = 0
+        self.pc, self.trace = 0, []
         self.state = "running"  # or "barrier" or "ended"
         self.in_flight = {counter: deque() for counter in COUNTER_LIMITS}
         self.set_scalar(EXEC, np.full(self.groups, -1))
@@ -42,7 +42,7 @@ class Wave:
     def take(self, chosen, lds):
         """A copy that holds only the `chosen` workgroups."""
         wave = copy.copy(self)
-        wave.lds, wave.groups = lds, len(lds.data)
+        wave.lds, wave.groups, wave.trace = lds, len(lds.data), self.trace.copy()
         wave.v, wave.s = self.v.compress(chosen, axis=1), self.s.compress(chosen, axis=1)
         wave.scc, wave.active = self.scc[chosen], self.active[chosen]
         wave.in_flight = {
