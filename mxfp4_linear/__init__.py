@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mxfp4_linear.integrations.transformers import quantize_model as quantize_model
     from mxfp4_linear.integrations.transformers import save_model as save_model
     from mxfp4_linear.linear import MXFP4Linear as MXFP4Linear
+    from mxfp4_linear.ops import disable as disable
     from mxfp4_linear.ops import use_table as use_table
     from mxfp4_linear.planning import plan as plan
     from mxfp4_linear.transform_op import block_transform as block_transform
@@ -19,6 +20,7 @@ _HOMES = {
     "MXFP4Linear": "linear",
     "MXFP4LinearConfig": "integrations.transformers",
     "block_transform": "transform_op",
+    "disable": "ops",
     "load_model": "integrations.transformers",
     "plan": "planning",
     "quantize_model": "integrations.transformers",

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from mxfp4_linear import backends
 from mxfp4_linear.notices import warn_once
-from mxfp4_linear.packed import LayerSpec
+from mxfp4_linear.packed import LayerSpec, Signature
 from mxfp4_linear.planning import devices, tables
 
 # Longer inputs are cut into launches whose tensors stay under 2 GiB, the reach of a 32-bit offset.
 LAUNCH_ELEMENTS = 2**29 - 1
 LAUNCH_ROWS = 2**18  # a grid may have only 65,535 tiles along its second axis
 
-Signature = tuple[torch.Size, torch.dtype, torch.device]
 Prepared = TypeVar("Prepared")
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from mxfp4_linear import backends, calls, gradients, packed
 from mxfp4_linear.backends.base import ExpertsRunner
 from mxfp4_linear.backends.memory import allocator
-from mxfp4_linear.calls import Signature, signature
+from mxfp4_linear.calls import signature
 from mxfp4_linear.nonlinearity import Nonlinearity
-from mxfp4_linear.packed import LayerSpec, PackedExperts, Route
+from mxfp4_linear.packed import LayerSpec, PackedExperts, Route, Signature
 from mxfp4_linear.planning import devices
 from mxfp4_linear.planning import experts as planning
 from mxfp4_linear.planning.experts_problem import ExpertsProblem, Routing
@@ -100,6 +100,7 @@ def _problem(
     outline: _Outline, m: int, top_k: int, dtype: torch.dtype, expert_map: Signature | None
 ) -> ExpertsProblem:
     up, down = outline.specs
+    backend = backends.backend_of(up.target)
     first, second = (
         0 if matrices is None else block_size(matrices, spec.k)
         for matrices, spec in zip(map(calls.like, outline.transforms), outline.specs, strict=True)
@@ -115,7 +116,8 @@ def _problem(
         (first, second),
         outline.weights_on_input,
         up.batch_invariant,
-        backends.backend_of(up.target).unavailable(outline.device, up.activations),
+        backend.unavailable(outline.device, up.activations),
+        backend.compute_units(outline.device),
     )
 
 

@@ -7,15 +7,18 @@ the path is chosen inside.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, calls, ops, packed, planning, rows
+from mxfp4_linear import backends, calls, ops, packed, planning, row_reference, rows
+from mxfp4_linear.backends import withheld
 from mxfp4_linear.backends.base import Runner
-from mxfp4_linear.packed import LayerSpec, PackedWeight
-from mxfp4_linear.planning import Problem, devices
+from mxfp4_linear.backends.probes.linear import LinearProbe
+from mxfp4_linear.packed import LayerSpec, PackedWeight, Signature
+from mxfp4_linear.planning import Problem, devices, names
 from mxfp4_linear.registration import define_op
 
 SILU_MUL = "silu_mul"  # its x is [gate, up] along the last dimension
@@ -70,11 +73,11 @@ def _run(
     spec, norm_operands = weight.spec, (residual, norm_weight, norm_bias)
     signs = map(calls.signature, (weight.bias, weight.transform, *norm_operands))
     with torch.cuda.device_of(x):
-        run = _prepare(spec, m, x.dtype, x.device, producer, eps, *signs)
+        run, map_rows = _prepare(spec, m, x.dtype, x.device, producer, eps, *signs)
         if run is None:
             x, other = x.chunk(2, dim=-1) if producer == SILU_MUL else (x, residual)
-            made, total = rows.run_map(x, x.dim() - 1, producer, other, norm_weight, norm_bias, eps)
-            return ops.linear(made, weight), total
+            made, total = map_rows(x, x.dim() - 1, producer, other, norm_weight, norm_bias, eps)
+            return ops.linear(made, weight), x.new_empty(0) if total is None else total
         y, summed = _outputs(x, residual, spec.n)
         inputs = [t if t is None else calls.aligned(t) for t in (x.reshape(m, -1), *norm_operands)]
         run(*inputs, None if residual is None else summed, weight, y.view(m, spec.n))
@@ -85,11 +88,62 @@ def _run(
 def _prepare(
     spec: LayerSpec, m: int, dtype: torch.dtype, device: torch.device, producer: str, eps: float,
     bias: Any, transform: Any, *norm_operands: Any,
-) -> _Runner | None:  # fmt: skip
+) -> tuple[_Runner | None, Callable[..., tuple[Tensor, Tensor | None]]]:  # fmt: skip
+    """The fused launches, if there are any; and the producer by itself."""
     problem = ops.problem_of(spec, m, dtype, device, calls.like(bias), calls.like(transform))
-    per_block = transform is not None and len(transform[0]) == 3
-    run: _Runner | None = runner(problem, spec.family, producer, eps, per_block)
-    return run
+    run = runner(problem, spec.family, producer, eps, _is_per_block(transform))
+    name = names.of_producer(producer)
+    if run and name not in problem.unavailable and _can_verify(device):
+        operands = tuple(each and each[1] for each in norm_operands)
+        if fault := _fault(problem, spec.target, device, producer, transform, operands):
+            withheld.condemn(name, device, spec.activations, fault, "plain torch")
+            calls.forget()
+    if name in problem.unavailable | withheld.wrong(device, spec.activations):
+        return None, row_reference.map_rows
+    return run, rows.run_map
+
+
+def _can_verify(device: torch.device) -> bool:
+    from mxfp4_linear.backends.launch import is_compiling_only  # imports Triton
+
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return not (is_capturing or is_compiling_only())
+
+
+def _fault(
+    problem: Problem,
+    family: devices.Family,
+    device: torch.device,
+    producer: str,
+    transform: Signature | None,
+    operands: tuple[torch.dtype | None, ...],
+) -> str | None:
+    """Only a call tells which producer a model has, so each is verified when it is first met."""
+    plan, per_block = planning.choose(problem, family), _is_per_block(transform)
+    key = (
+        replace(problem, m=1, n=1, bias_dtype=None),
+        device,
+        plan.path,
+        producer,
+        transform,
+        operands,
+    )
+    if key in withheld.findings.right:
+        return None
+    fault = LinearProbe(problem, family, device, transform).producer_fault(
+        problem.m,
+        plan,
+        producer,
+        operands,
+        lambda eps: runner(problem, family.name, producer, eps, per_block),
+    )
+    if not fault:
+        withheld.findings.right.add(key)
+    return fault and f"{fault} at K={problem.k}"
+
+
+def _is_per_block(transform: Signature | None) -> bool:
+    return transform is not None and len(transform[0]) == 3
 
 
 def _outputs(x: Tensor, residual: Tensor | None, n: int) -> tuple[Tensor, Tensor]:

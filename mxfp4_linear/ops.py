@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from mxfp4_linear import backends, calls, gradients, packed, planning
+from mxfp4_linear.backends import withheld
 from mxfp4_linear.backends.base import Runner
 from mxfp4_linear.backends.memory import allocator
-from mxfp4_linear.calls import Signature, signature
-from mxfp4_linear.packed import LayerSpec, PackedWeight
+from mxfp4_linear.calls import signature
+from mxfp4_linear.packed import LayerSpec, PackedWeight, Signature
 from mxfp4_linear.planning import Problem, devices, tables
 from mxfp4_linear.registration import define_op, is_unobserved
 from weight_tools.transforms import block_size
@@ -43,6 +44,15 @@ def use_table(path: str | os.PathLike[str] | None = None, shipped: bool = True) 
     calls.forget()
 
 
+def disable(*names: str) -> None:
+    """Do without these paths, kernels or features, besides those that MXFP4_LINEAR_DISABLE names.
+
+    "aiter" is one. Call this before layers are built. With no names, return to the default.
+    """
+    withheld.select(names)
+    calls.forget()
+
+
 def describe(weight: PackedWeight, m: int, dtype: torch.dtype) -> Problem:
     """What the planner is asked when `m` tokens reach this layer."""
     return problem_of(weight.spec, m, dtype, weight.codes.device, weight.bias, weight.transform)
@@ -57,6 +67,7 @@ def problem_of(
     transform: Tensor | None,
 ) -> Problem:
     """`describe` without the weight's values: `bias` and `transform` may be meta tensors."""
+    backend = backends.backend_of(spec.target)
     return Problem(
         m,
         spec.n,
@@ -66,7 +77,8 @@ def problem_of(
         None if bias is None else calls.dtype_name(bias.dtype),
         0 if transform is None else block_size(transform, spec.k),
         spec.batch_invariant,
-        backends.backend_of(spec.target).unavailable(device, spec.activations),
+        backend.unavailable(device, spec.activations),
+        backend.compute_units(device),
     )
 
 

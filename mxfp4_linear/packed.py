@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from mxfp4_linear.nonlinearity import Nonlinearity
 from mxfp4_linear.planning import devices
+
+Signature = tuple[torch.Size, torch.dtype, torch.device]  # what a plan knows of a tensor
 
 
 @dataclass(frozen=True)

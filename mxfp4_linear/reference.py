@@ -79,6 +79,7 @@ def experts(
     products: tuple[Product, Product],
     nonlinearity: Nonlinearity,
     weights_on_input: bool = False,
+    activate: Callable[[Tensor, Nonlinearity], Tensor] = activate,
 ) -> Tensor:
     """The experts' output for x [M, H], and `experts_here` and router weights of [M, k]."""
     up, down = products

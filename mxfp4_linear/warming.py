@@ -1,12 +1,14 @@
-"""Compiling every kernel that traffic can need, before the first request or graph capture."""
+"""Compiling and verifying every kernel that traffic can need, before the first request."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from mxfp4_linear import experts_op, fused, ops, planning
+from mxfp4_linear import calls, experts_op, fused, ops, planning, verifying
 from mxfp4_linear.packed import PackedExperts, PackedWeight
 from mxfp4_linear.planning.experts import distinct_calls
 
@@ -16,9 +18,23 @@ _Call = Callable[[], object]
 def warm_up(
     weights: Iterable[PackedWeight], dtype: torch.dtype, max_tokens: int, producers: bool = False
 ) -> None:
-    """For inputs of up to `max_tokens` rows. With `producers`, for the fused op's GEMMs too."""
-    on_gpu = filter(_compiles, weights)
-    _run([call for each in on_gpu for call in _linear_calls(each, dtype, max_tokens, producers)])
+    """For inputs of up to `max_tokens` rows. With `producers`, for the fused op too.
+
+    That is for RMSNorm, with a residual and without, and SiLU-times-up. The op verifies any other
+    producer when it first meets it.
+    """
+    layers = {}
+    for weight in filter(_compiles, weights):
+        problem = ops.describe(weight, max_tokens, dtype)
+        problem = replace(problem, m=min(max_tokens, ops.max_rows(problem)))
+        place = weight.spec.target, weight.codes.device
+        transform = calls.signature(weight.transform)
+        layers[verifying.Linear(problem, *place, transform, producers)] = weight
+    fused_calls = [call for each in layers.items() if producers for call in _fused_calls(*each)]
+    _compile([*(call for each in layers.items() for call in _linear_calls(*each)), *fused_calls])
+    verifying.verify([*layers])
+    for call in fused_calls:
+        call()
 
 
 def warm_up_experts(
@@ -37,41 +53,67 @@ def warm_up_experts(
         route = zeros(m, top_k, dtype=ids_dtype), zeros(m, top_k, dtype=weights_dtype)
         experts_op.experts(zeros(m, layer.up.spec.k, dtype=dtype), *route, layer, expert_map)
 
-    def calls_of(layer: PackedExperts) -> list[_Call]:
+    def outline(layer: PackedExperts) -> verifying.Experts:
         problem = experts_op.describe(layer, max_tokens, top_k, dtype, expert_map)
-        return [partial(call, layer, m) for m in distinct_calls(problem, layer.up.spec.target)]
+        family, stacks = layer.up.spec.target, (layer.up, layer.down)
+        return verifying.Experts(
+            replace(problem, m=min(max_tokens, experts_op.max_tokens(problem, family))),
+            family,
+            layer.up.codes.device,
+            tuple(None if each.bias is None else each.bias.dtype for each in stacks),
+            tuple(calls.signature(each.transform) for each in stacks),
+            (ids_dtype, weights_dtype, None if expert_map is None else expert_map.dtype),
+        )
 
-    _run([each for layer in layers if _compiles(layer.up) for each in calls_of(layer)])
+    kinds = {outline(layer): layer for layer in layers if _compiles(layer.up)}
+    sizes = {kind: distinct_calls(kind.problem, kind.family) for kind in kinds}
+    _compile([partial(call, layer, m) for kind, layer in kinds.items() for m in sizes[kind]])
+    verifying.verify([*kinds])
 
 
 def _compiles(weight: PackedWeight) -> bool:
     return weight.spec.family != "cpu" and not weight.codes.is_meta
 
 
-def _run(calls: list[_Call]) -> None:
-    if calls:
+def _compile(launches: list[_Call]) -> None:
+    if launches:
         from mxfp4_linear.backends.launch import compile_in_parallel  # imports Triton
 
         with compile_in_parallel():
-            for call in calls:
-                call()
-        for call in calls:
-            call()
+            for call in launches:
+                # Verifying meets the same error next, and reports it with the kernel's name.
+                with contextlib.suppress(Exception, SystemExit):
+                    call()
+        calls.forget()  # they were prepared without being verified
 
 
-def _linear_calls(
-    weight: PackedWeight, dtype: torch.dtype, max_tokens: int, producers: bool
-) -> Iterator[_Call]:
-    zeros, k = partial(weight.codes.new_zeros, dtype=dtype), weight.spec.k
+def _linear_calls(layer: verifying.Linear, weight: PackedWeight) -> Iterator[_Call]:
+    def call(m: int) -> None:
+        ops.linear(weight.codes.new_zeros(m, weight.spec.k, dtype=_dtype(layer)), weight)
 
-    def call_plain(m: int) -> None:
-        ops.linear(zeros(m, k), weight)
+    for m in planning.distinct_plans(layer.problem, layer.family).values():
+        yield partial(call, m)
 
-    def call_fused(m: int) -> None:
+
+def _fused_calls(layer: verifying.Linear, weight: PackedWeight) -> Iterator[_Call]:
+    zeros, k = partial(weight.codes.new_zeros, dtype=_dtype(layer)), weight.spec.k
+
+    def call_silu_mul(m: int) -> None:
         fused.linear(zeros(m, 2 * k), None, None, None, 0.0, fused.SILU_MUL, *weight.flatten())
 
-    problem = ops.describe(weight, max_tokens, dtype)
-    for plan, m in planning.distinct_plans(problem, weight.spec.target).items():
-        yield partial(call_plain, m)
-        if producers and plan.fused:  # after a producer, the GEMM does not quantize inside
-            yield partial(call_fused, m)
+    def call_norm(m: int, has_residual: bool) -> None:
+        residual = zeros(m, k) if has_residual else None
+        fused.linear(zeros(m, k), residual, zeros(k), None, 1.0, "rms_norm", *weight.flatten())
+
+    paths = set()
+    for plan, m in planning.distinct_plans(layer.problem, layer.family).items():
+        if plan.fused or plan.path not in paths:  # a fused GEMM is another kernel after a producer
+            yield partial(call_silu_mul, m)
+        if plan.path not in paths:
+            yield from (partial(call_norm, m, has_residual) for has_residual in (False, True))
+        paths.add(plan.path)
+
+
+def _dtype(layer: verifying.Linear) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, layer.problem.dtype)
+    return dtype

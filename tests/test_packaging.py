@@ -55,6 +55,7 @@ def test_the_wheel_holds_two_packages_and_asks_for_no_gpu_stack(wheel):
     packages = {name.partition("/")[0] for name in names if ".dist-info/" not in name}
     assert packages == {"mxfp4_linear", "weight_tools"}
     assert "mxfp4_linear/kernels/cpu/gemm.c" in names
+    assert "mxfp4_linear/kernels/amd/intrinsics.ll" in names
     assert "vllm.general_plugins" in info and "vllm.platform_plugins" not in info
     assert "sglang.srt.plugins" in info and "sglang.srt.platforms" not in info
     needs = [line for line in info.splitlines() if "Requires-Dist" in line and "extra" not in line]

@@ -33,7 +33,8 @@ FUNCTIONS = {
     "mxfp4_linear:MXFP4Experts.warm_up": "self max_tokens top_k dtype * route",
     "mxfp4_linear:block_transform": "x matrices transposed out_dtype",
     "mxfp4_linear:plan": (
-        "m n k device activations * dtype bias transform_block batch_invariant unavailable"
+        "m n k device activations * dtype bias transform_block batch_invariant unavailable "
+        "compute_units"
     ),
     "mxfp4_linear.planning:Plan": (
         "path block_m block_n block_k split_k warps stages fused source evidence"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxfp4_linear.backends import withheld
 from mxfp4_linear.packed import PackedExperts, PackedWeight, Route
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
@@ -47,11 +48,15 @@ class Backend(ABC):
 
     def unavailable(self, device: torch.device, activations: str) -> frozenset[str]:
         """What planning must do without. First asked at load, so it may run checks; cache it."""
-        return frozenset()
+        return withheld.disabled() | withheld.wrong(device, activations)
+
+    def compute_units(self, device: torch.device) -> int:
+        """As `Problem` takes it: 0 unless planning must know that the device has an odd number."""
+        return 0
 
     def failed_checks(self, device: torch.device, activations: str) -> frozenset[str]:
         """What is unavailable because it is broken, and not merely absent."""
-        return frozenset()
+        return withheld.wrong(device, activations)
 
     def experts_fault(self, device: torch.device, activations: str) -> str | None:
         """Why its kernels for experts cannot be trusted. Asked at load, as `unavailable` is."""

@@ -111,7 +111,7 @@ def gemm_kernel(
 ) -> Kernel:
     """The one of `kernels` that `projection` takes on `path`. `options` include its FORM."""
     n, k = projection.dense.n, projection.dense.k
-    options |= {"N": n, "K": k, "STRIDES": _strides(layout.shuffle, n, k)}
+    options |= {"N": n, "K": k, "STRIDES": strides(layout.shuffle, n, k)}
     options |= {"BM": tile.block_m, "BN": tile.block_n, "BK": tile.block_k}
     options |= {"num_warps": tile.warps, "num_stages": tile.stages}
     ending = {"F": projection.features, "NONLINEARITY": projection.nonlinearity}
@@ -134,7 +134,7 @@ def operands(weight: PackedWeight, out: Tensor) -> tuple[Tensor | None, ...]:
 
 
 @functools.cache
-def _strides(shuffle: Callable[[MXFP4Tensor], tuple[Tensor, Tensor]], n: int, k: int) -> Strides:
+def strides(shuffle: Callable[[MXFP4Tensor], tuple[Tensor, Tensor]], n: int, k: int) -> Strides:
     rows = torch.empty(n, block_count(k), BLOCK // 2, dtype=torch.uint8, device="meta")
     codes, scales = shuffle(MXFP4Tensor(rows.flatten(1), rows[..., 0], torch.Size((n, k))))
     return Strides(codes.numel(), scales.numel())

@@ -122,6 +122,10 @@ def compile_only() -> Iterator[list[Any]]:
         _compiled_only.reset(token)
 
 
+def is_compiling_only() -> bool:
+    return _compiled_only.get() is not None
+
+
 @contextmanager
 def compile_in_parallel() -> Iterator[None]:
     """`compile_only` on several threads. A kernel that fails to compile fails on its first run."""

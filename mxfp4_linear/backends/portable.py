@@ -47,7 +47,7 @@ def _projector(projection: Projection, path: str, tile: Plan) -> experts.Project
 
     def project(x: Tensor, weight: PackedWeight, out: Tensor, *schedule: Tensor | None) -> None:
         staged = stage(x, weight.transform)
-        gemm(staged, None, None, *experts.operands(weight, out), *schedule, dense.m)
+        gemm(staged, *experts.operands(weight, out), *schedule, dense.m)
 
     return project
 

@@ -1,11 +1,13 @@
 """The launches that GPU backends have in common: before a GEMM, after it, and dequantizing."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mxfp4_linear import reference
 from mxfp4_linear.backends.base import Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.backends.memory import allocator
@@ -14,7 +16,7 @@ from mxfp4_linear.kernels.epilogue import sum_splits_kernel
 from mxfp4_linear.kernels.staging import stage_kernel
 from mxfp4_linear.kernels.transform import transform_kernel
 from mxfp4_linear.planning import Plan, Problem
-from mxfp4_linear.planning.problem import ceil_div
+from mxfp4_linear.planning.problem import STAGING, ceil_div
 from mxfp4_linear.planning.staging import bf16_terms, needs_staging, staged_width
 
 # gemm(activations, codes, scales, bias, out), with activations in the form that it takes.
@@ -72,6 +74,8 @@ def stager(
     """f(x, transform) is bf16 [terms * m, width]: x itself, if that needs no staging."""
     if not needs_staging(problem):
         return lambda x, transform: x
+    if STAGING in problem.unavailable:
+        return functools.partial(_stage_in_torch, problem)
     m, width, terms = problem.m, staged_width(problem), bf16_terms(problem)
     allocate = allocator((terms * m, width), torch.bfloat16)
     block_m, block_k = _transform_tile(problem.transform_block)
@@ -93,6 +97,17 @@ def stager(
         return staged
 
     return stage
+
+
+def _stage_in_torch(problem: Problem, x: Tensor, transform: Tensor | None) -> Tensor:
+    """For when the kernel has failed its check."""
+    rest = reference.round_activations(x.view(problem.m, -1), problem.activations, transform)
+    rest, terms = torch.nn.functional.pad(rest, (0, staged_width(problem) - problem.k)), []
+    for _ in range(bf16_terms(problem)):
+        leading = (rest.view(torch.int32) >> 16 << 16).view(torch.float32)
+        rest = rest - leading
+        terms.append(leading.bfloat16())
+    return torch.cat(terms)
 
 
 def transform(x: Tensor, matrices: Tensor, transposed: bool, out_dtype: torch.dtype) -> Tensor:

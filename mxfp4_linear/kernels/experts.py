@@ -1,9 +1,8 @@
-"""Experts on AMD and portable GPUs: three schedules around the main loop of a dense GEMM.
+"""Experts in plain Triton: three schedules around the main loop of a dense GEMM.
 
-The weights are a stack of [N, K]. x has M rows, in whichever form the main loop takes, and FORM
-describes it to that loop:
+The weights are a stack of [N, K]. x has M rows of bf16, and FORM describes it to the main loop:
 
-    multiply(x, rows, weights, tile_n, M, N, K, BM, BN, BK, SLOTS, FORM) -> fp32 [BM, BN]
+    multiply(x_ptr, rows, weights, tile_n, M, N, K, BM, BN, BK, SLOTS, FORM) -> fp32 [BM, BN]
 
 `rows` [BM, 1] are the rows of x. `weights` is (codes, scales), each as `slots.rows_of_tile` takes
 it: SLOTS matrices give BN / SLOTS rows each to the tile.
@@ -41,7 +40,7 @@ class Kernels(NamedTuple):
 
 
 @triton.jit
-def _matrices(codes_ptr, scales_ptr, experts, STRIDES: tl.constexpr):
+def matrices_of(codes_ptr, scales_ptr, experts, STRIDES: tl.constexpr):
     experts = experts.to(tl.int64)  # a stack can be over 2 GiB
     return codes_ptr + experts * STRIDES.codes, scales_ptr + experts * STRIDES.scales
 
@@ -66,8 +65,6 @@ def kernels_around(multiply):
     @_jit
     def pair_kernel(
         x_ptr,
-        x_scales_ptr,
-        transform_ptr,
         codes_ptr,
         scales_ptr,
         bias_ptr,
@@ -91,18 +88,15 @@ def kernels_around(multiply):
         pair, tile_n = tl.program_id(0) // TILES_N, tl.program_id(0) % TILES_N
         expert = experts_of(ids_ptr, map_ptr, pair, True, ROUTING)
         if expert >= 0:
-            x = x_ptr, x_scales_ptr, transform_ptr
             rows = tl.full((BM, 1), pair // ROUTING.top_k, tl.int32)
-            weights = _matrices(codes_ptr, scales_ptr, expert, STRIDES)
-            acc = multiply(x, rows, weights, tile_n, M, N, K, BM, BN, BK, 1, FORM)
+            weights = matrices_of(codes_ptr, scales_ptr, expert, STRIDES)
+            acc = multiply(x_ptr, rows, weights, tile_n, M, N, K, BM, BN, BK, 1, FORM)
             pairs = tl.where(tl.arange(0, BM)[:, None] == 0, pair, -1)
             _store(out_ptr, acc, bias_ptr, expert, pairs, tile_n, F, NONLINEARITY)
 
     @_jit
     def token_kernel(
         x_ptr,
-        x_scales_ptr,
-        transform_ptr,
         codes_ptr,
         scales_ptr,
         bias_ptr,
@@ -131,7 +125,6 @@ def kernels_around(multiply):
         COLUMNS: tl.constexpr = BN // SLOTS
         TILES_N: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
         token, tile_n = tl.program_id(0) // TILES_N, tl.program_id(0) % TILES_N
-        x = x_ptr, x_scales_ptr, transform_ptr
         features = tile_n * COLUMNS + tl.arange(0, COLUMNS)
         is_diagonal = tl.arange(0, BM)[:, None] == tl.arange(0, BN)[None, :] // COLUMNS
         y = tl.zeros((COLUMNS,), tl.float32)
@@ -143,8 +136,8 @@ def kernels_around(multiply):
             if SLOTS > 1:
                 weights = (codes_ptr, read, STRIDES.codes), (scales_ptr, read, STRIDES.scales)
             else:
-                weights = _matrices(codes_ptr, scales_ptr, tl.sum(read), STRIDES)
-            acc = multiply(x, rows, weights, tile_n, M, N, K, BM, BN, BK, SLOTS, FORM)
+                weights = matrices_of(codes_ptr, scales_ptr, tl.sum(read), STRIDES)
+            acc = multiply(x_ptr, rows, weights, tile_n, M, N, K, BM, BN, BK, SLOTS, FORM)
             d = tl.sum(tl.where(is_diagonal, acc, 0.0), 0).reshape(SLOTS, COLUMNS)
             d = with_bias(d, bias_ptr, read[:, None], features[None, :], N)
             d = d.to(out_ptr.dtype.element_ty).to(tl.float32)
@@ -157,8 +150,6 @@ def kernels_around(multiply):
     @_jit
     def grouped_kernel(
         x_ptr,
-        x_scales_ptr,
-        transform_ptr,
         codes_ptr,
         scales_ptr,
         bias_ptr,
@@ -186,10 +177,9 @@ def kernels_around(multiply):
         expert = tl.load(record)
         pairs = pairs_of(record, tl.arange(0, BM)[:, None], tl.load(record + 1))
         if tile < tl.load(table_ptr):
-            x = x_ptr, x_scales_ptr, transform_ptr
             rows = tl.maximum(pairs, 0) // PAIRS_PER_ROW
-            weights = _matrices(codes_ptr, scales_ptr, expert, STRIDES)
-            acc = multiply(x, rows, weights, tile_n, M, N, K, BM, BN, BK, 1, FORM)
+            weights = matrices_of(codes_ptr, scales_ptr, expert, STRIDES)
+            acc = multiply(x_ptr, rows, weights, tile_n, M, N, K, BM, BN, BK, 1, FORM)
             _store(out_ptr, acc, bias_ptr, expert, pairs, tile_n, F, NONLINEARITY)
 
     return Kernels(pair_kernel, token_kernel, grouped_kernel)

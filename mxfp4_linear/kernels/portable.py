@@ -86,7 +86,7 @@ def portable_kernel(
 
 @triton.jit
 def _multiply_whole(
-    x,
+    x_ptr,
     rows,
     weights,
     tile_n,
@@ -103,7 +103,7 @@ def _multiply_whole(
     STEPS: tl.constexpr = (K + BK - 1) // BK
     acc = tl.zeros((BM, BN), tl.float32)
     return _multiply_steps(
-        acc, x[0], rows, weights, tile_n, 0, M, N, K, FORM.width, FORM.terms, BK, STEPS, SLOTS
+        acc, x_ptr, rows, weights, tile_n, 0, M, N, K, FORM.width, FORM.terms, BK, STEPS, SLOTS
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mxfp4_linear.notices import warn_once
 from mxfp4_linear.planning import tables
 from mxfp4_linear.planning.devices import Family, family_named, resolve_activations
-from mxfp4_linear.planning.problem import Plan, Planner, Problem
+from mxfp4_linear.planning.problem import NoPath, Plan, Planner, Problem
 
 __all__ = ["Plan", "Problem", "plan"]
 
@@ -27,16 +27,18 @@ def plan(
     transform_block: int = 0,
     batch_invariant: bool = False,
     unavailable: tuple[str, ...] = (),
+    compute_units: int = 0,
 ) -> Plan:
     """The plan that a layer of [n, k] weights follows for `m` tokens on `device`.
 
     `unavailable` names paths to do without, such as "aiter_asm" where aiter is not installed.
+    `compute_units` is for an AMD GPU that is partitioned, or has fewer than the usual.
     """
     family = family_named(device)
     dtype = str(dtype).removeprefix("torch.")
     problem = Problem(
         m, n, k, resolve_activations(activations, family), dtype, dtype if bias else None,
-        transform_block, batch_invariant, frozenset(unavailable),
+        transform_block, batch_invariant, frozenset(unavailable), compute_units,
     )  # fmt: skip
     return choose(problem, family)
 
@@ -44,9 +46,9 @@ def plan(
 def choose(problem: Problem, family: Family) -> Plan:
     """The one place where a path is chosen."""
     problem = replace(problem, m=max(problem.m, 1))
-    for entry in tables.in_force().entries(family, problem.n, problem.k):
+    for entry in _entries(problem, family):
         if entry.covers(problem.m, problem.activations):
-            if planner(family).allows(problem, entry.plan):
+            if allows(problem, entry.plan, family):
                 return entry.planned()
             if not planner(family).allows(_plainest(problem), entry.plan):
                 warn_once(
@@ -54,17 +56,21 @@ def choose(problem: Problem, family: Family) -> Plan:
                     f"{family.name} cannot run {entry.plan}"
                 )
     cheapest = _cheapest(replace(problem, m=bucket(problem.m)), family)
-    # A planner may fit to the exact M whatever needs no compiling.
+    # What needs no compiling, a planner may fit to M in steps of its REFINED_ROWS.
     refine = getattr(planner(family), "refine", None)
     return refine(problem, cheapest) if refine else cheapest
+
+
+def allows(problem: Problem, plan: Plan, family: Family) -> bool:
+    return not problem.withholds(plan) and planner(family).allows(problem, plan)
 
 
 def ranked(problem: Problem, family: Family) -> list[Plan]:
     """Every plan that the cost model considers, cheapest first."""
     model = planner(family)
-    allowed = [p for p in dict.fromkeys(model.candidates(problem)) if model.allows(problem, p)]
+    allowed = [p for p in dict.fromkeys(model.candidates(problem)) if allows(problem, p, family)]
     if not allowed:
-        raise ValueError(f"{family.name} has no path left for {problem}")
+        raise NoPath(f"{family.name} has no path left for {problem}")
     return sorted(allowed, key=lambda candidate: model.cost(problem, candidate))
 
 
@@ -78,9 +84,10 @@ def best_of_each_kind(ranking: list[Plan]) -> list[Plan]:
 
 def distinct_plans(problem: Problem, family: Family) -> dict[Plan, int]:
     """Each plan that 1 to `problem.m` tokens can get, with the least M that gets it."""
-    entries = tables.in_force().entries(family, problem.n, problem.k)
     starts = {1, *(top + 1 for top in BUCKETS)}
-    starts |= {m for entry in entries for m in (entry.m[0], entry.m[1] + 1)}
+    starts |= {m for entry in _entries(problem, family) for m in (entry.m[0], entry.m[1] + 1)}
+    if rows := getattr(planner(family), "REFINED_ROWS", None):
+        starts |= {*range(1, problem.m + 1, rows)}
     plans: dict[Plan, int] = {}
     for m in sorted(start for start in starts if start <= problem.m):
         plans.setdefault(choose(replace(problem, m=m), family), m)
@@ -98,6 +105,11 @@ def planner(family: Family) -> Planner:
 @functools.lru_cache(maxsize=16384)
 def _cheapest(problem: Problem, family: Family) -> Plan:
     return ranked(problem, family)[0]
+
+
+def _entries(problem: Problem, family: Family) -> list[tables.Entry]:
+    """The shipped tables are for whole GPUs."""
+    return tables.in_force().entries(family, problem.n, problem.k, not problem.compute_units)
 
 
 def _plainest(problem: Problem) -> Problem:

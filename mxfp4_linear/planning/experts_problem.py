@@ -4,7 +4,7 @@ A pair is one slot of one token, and so one row of an expert's input.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
 from mxfp4_linear.nonlinearity import IDENTITY, Nonlinearity
@@ -56,6 +56,20 @@ class Projection:
         """That path sums in an order of its own, and reads an expert again for every pair."""
         return not self.dense.batch_invariant and self.tokens <= _MOST_UNSORTED_TOKENS
 
+    def of_one(self, path: str) -> Problem:
+        """Its GEMM for one expert's rows, of which there are so many on average."""
+        rows = 1 if path == PAIRS else ceil_div(self.pairs, self.routing.named)
+        return replace(self.dense, m=rows)
+
+    def names(self, path: str, tile: Plan) -> tuple[str, str, str]:
+        """Of its kernel, as in "triton_pairs:up:4x32x512w4s2"; of all on that loop; of the path."""
+        kernel = f"{path}:{'up' if self.is_first else 'down'}:{tile.name.partition(':')[2]}"
+        return kernel, path if tile.path == path else f"{path}:{tile.path}", path
+
+    def withholds(self, path: str, tile: Plan) -> bool:
+        unavailable = self.dense.unavailable
+        return bool(unavailable) and not unavailable.isdisjoint(self.names(path, tile))
+
     def most_tiles(self, block_m: int) -> int:
         """Of `block_m` sorted pairs, under any routing: each expert can end in a short one."""
         experts = min(self.routing.experts, self.pairs)
@@ -77,6 +91,7 @@ class ExpertsProblem:
     weights_on_input: bool = False
     batch_invariant: bool = False
     unavailable: frozenset[str] = frozenset()
+    compute_units: int = 0
 
     def __post_init__(self) -> None:
         top_k, experts, _ = self.routing
@@ -104,7 +119,7 @@ class ExpertsProblem:
         return Projection(dense, self.hidden, IDENTITY, self.routing, self.pairs)
 
     def _dense(self, m: int, n: int, k: int, transform_block: int) -> Problem:
-        options = transform_block, self.batch_invariant, self.unavailable
+        options = transform_block, self.batch_invariant, self.unavailable, self.compute_units
         return Problem(m, n, k, self.activations, self.dtype, None, *options)
 
 

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 
-from mxfp4_linear.planning.amd import cost as model
-from mxfp4_linear.planning.amd import tiles
+from mxfp4_linear.planning.amd import gemms
 from mxfp4_linear.planning.amd.chips import MI300X
 from mxfp4_linear.planning.problem import Plan, Problem
 
 
 def candidates(problem: Problem) -> Iterator[Plan]:
-    return tiles.candidates(problem, MI300X)
+    return gemms.candidates(problem, MI300X)
 
 
 def allows(problem: Problem, plan: Plan) -> bool:
-    return plan.path not in problem.unavailable and tiles.allows(problem, plan, MI300X)
+    return gemms.allows(problem, plan, MI300X)
 
 
 def cost(problem: Problem, plan: Plan) -> float:
-    return model.cost(problem, plan, MI300X)
+    return gemms.time(problem, plan, MI300X)

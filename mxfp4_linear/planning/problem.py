@@ -1,14 +1,21 @@
 """What a planner is asked, and what it answers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from weight_tools.codec import require_weight_shape
 
 DTYPES = ("bfloat16", "float16", "float32")
 
+# In `Problem.unavailable`: transform and quantize the activations in plain torch.
+STAGING = "staging"
+
 Evidence = Literal["timed", "published", "modelled"]
+
+
+class NoPath(ValueError):
+    """Every plan that could solve a problem is unavailable."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,8 @@ class Problem:
     bias_dtype: str | None = None
     transform_block: int = 0  # 0 without a transform
     batch_invariant: bool = False
-    unavailable: frozenset[str] = frozenset()  # paths or features that this machine cannot run
+    unavailable: frozenset[str] = frozenset()  # paths, kernels or features to do without
+    compute_units: int = 0  # of a device that has fewer or more than its family's usual
 
     def __post_init__(self) -> None:
         if self.m < 0:
@@ -31,6 +39,11 @@ class Problem:
         require_weight_shape(self.n, self.k)
         if self.dtype not in DTYPES:
             raise ValueError(f"the input must be one of {', '.join(DTYPES)}, not {self.dtype}")
+
+    def withholds(self, plan: "Plan") -> bool:
+        """A fused plan needs its tile's other form too, after a producer."""
+        names = (plan.path, plan.name, plan.tile.name) if self.unavailable else ()
+        return not self.unavailable.isdisjoint(names)
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,18 @@ class Plan:
     fused: bool = False  # activations are quantized inside the GEMM, not by a kernel before it
     source: Literal["table", "model"] = field(default="model", compare=False)
     evidence: Evidence = field(default="modelled", compare=False)
+
+    @property
+    def tile(self) -> "Plan":
+        """Neither split nor fused."""
+        return replace(self, split_k=1, fused=False)
+
+    @property
+    def name(self) -> str:
+        """Of its GEMM kernel, as in "triton_decode:16x32x256w4s2"."""
+        launch = f"w{self.warps}s{self.stages}" if self.warps else ""
+        sizes = f"{self.block_m}x{self.block_n}x{self.block_k}"
+        return f"{self.path}:{sizes}{launch}{'+fused' if self.fused else ''}"
 
 
 class Planner(Protocol):

@@ -153,8 +153,9 @@ class TableSet:
         self.path, self.shipped = path, shipped
         self.own = None if path is None else read_table(path)
 
-    def entries(self, family: Family, n: int, k: int) -> list[Entry]:
-        return [entry for table in self._of(family) for entry in table.by_shape.get((n, k), ())]
+    def entries(self, family: Family, n: int, k: int, shipped: bool = True) -> list[Entry]:
+        tables = self._of(family, shipped)
+        return [entry for table in tables for entry in table.by_shape.get((n, k), ())]
 
     def experts_entries(self, family: Family, problem: ExpertsProblem) -> list[ExpertsEntry]:
         """Entries are timed with gated experts that are all on the device, and serve only those."""
@@ -162,10 +163,11 @@ class TableSet:
         if named != experts or not problem.nonlinearity.is_gated:
             return []
         sizes = experts, top_k, problem.hidden, problem.intermediate
-        return [e for table in self._of(family) for e in table.experts if e.sizes == sizes]
+        tables = self._of(family, not problem.compute_units)
+        return [entry for table in tables for entry in table.experts if entry.sizes == sizes]
 
-    def _of(self, family: Family) -> list[Table]:
-        tables = [self.own, _shipped_table(family.name) if self.shipped else None]
+    def _of(self, family: Family, shipped: bool) -> list[Table]:
+        tables = [self.own, _shipped_table(family.name) if shipped and self.shipped else None]
         return [table for table in tables if table and table.device == family.name]
 
 

@@ -1,13 +1,13 @@
 """Compile a plan through the backend's real runner, and say what is wrong with the machine code."""
 
 import inspect
+from pathlib import Path
 
 import torch
 
 from mxfp4_linear import backends
-from mxfp4_linear.kernels.amd.layout import load_codes
+from mxfp4_linear.kernels.amd import layout, operands
 from mxfp4_linear.packed import PackedWeight
-from mxfp4_linear.planning.amd.chips import DECODE
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950.emulation import compiling
 from tests.gfx950.hazards import hazards
@@ -27,28 +27,35 @@ def compile_plan(arch, problem, plan, transform=None):
 
 
 def weight_loads(launch):
-    """The opcodes of the loads that the compiler traces back to `load_codes`."""
-    lines, first = inspect.getsourcelines(load_codes.fn)
-    places = {("layout.py", first + i) for i in range(len(lines))}
+    """The opcodes of the loads that the compiler traces back to either `load_codes`."""
+    places = set()
+    for module in layout, operands:
+        lines, first = inspect.getsourcelines(module.load_codes.fn)
+        places |= {(Path(module.__file__).name, first + i) for i in range(len(lines))}
     traced = {i.opcode for i in launch.code.reachable if i.source in places}
     return {opcode for opcode in traced if opcode.startswith(("buffer_load", "global_load"))}
 
 
+def defects_of(launch):
+    found = []
+    if launch.code.spills or launch.code.scratch_bytes:
+        found.append(f"{launch.name} spills {launch.code.spills} registers")
+    form = launch.constants.get("FORM")
+    if not launch.is_gluon:  # there the compiler knows the conversions, and pads them itself
+        found += hazards(launch.code.reachable)
+    if form is None:
+        return found
+    wanted = SCALED_MFMA if launch.is_gluon and form.activations != "bf16" else "v_mfma"
+    if not any(opcode.startswith(wanted) for opcode in launch.opcodes):
+        found.append(f"no {wanted}")
+    # The generic prefill is bound by its matrix cores, and Triton 3.9 gives it narrow loads.
+    widths = {opcode.rpartition("_")[2] for opcode in weight_loads(launch)}
+    if (launch.is_gluon or form.streams) and widths != {"dwordx4"}:
+        found.append(f"weights are loaded by {weight_loads(launch)}")
+    return found
+
+
 def defects(arch, problem, plan, transform=None):
     """A kernel that needs more LDS than the chip has is refused by Triton, with an exception."""
-    found = []
-    for launch in compile_plan(arch, problem, plan, transform):
-        if launch.code.spills or launch.code.scratch_bytes:
-            found.append(f"{launch.name} spills {launch.code.spills} registers")
-        found += hazards(launch.code.reachable)
-        if launch.name != "gemm_kernel":
-            continue
-        is_scaled = launch.constants["FORM"].activations != "bf16"
-        if is_scaled and SCALED_MFMA not in launch.opcodes:
-            found.append("no scaled MFMA")
-        if not any(opcode.startswith("v_mfma") for opcode in launch.opcodes):
-            found.append("no MFMA")
-        # Weight-only prefill is bound by its matrix cores, and Triton 3.9 gives it narrow loads.
-        if (is_scaled or plan.path == DECODE) and weight_loads(launch) != {"buffer_load_dwordx4"}:
-            found.append(f"weights are loaded by {weight_loads(launch)}")
-    return found
+    launches = compile_plan(arch, problem, plan, transform)
+    return [defect for launch in launches for defect in defects_of(launch)]

@@ -9,6 +9,7 @@ import torch
 import triton
 
 from mxfp4_linear import backends, calls
+from mxfp4_linear.backends import withheld
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950 import aiter_launcher
 from tests.gfx950.gpu import Gpu
@@ -19,14 +20,14 @@ _failures, _experts_faults = defaultdict(dict), defaultdict(dict)
 
 
 @contextmanager
-def emulated(arch="gfx950", *, aiter=True, tamper=None):
+def emulated(arch="gfx950", *, aiter=True, tamper=None, partitions=1):
     """Inside, CPU tensors are device memory, and fresh ones are filled with NaN or 0xFF.
 
     Layers must be built inside, so that they pack for `arch`. Yields the `Gpu`, which logs every
     launch. `aiter` says whether aiter is installed. `tamper(launch)` returns the code to run in
     place of a launch's own, and the check at load then runs afresh.
     """
-    family, gpu = family_named(arch), Gpu(arch, tamper=tamper)
+    family, gpu = family_named(arch), Gpu(arch, tamper=tamper, partitions=partitions)
     failures = {} if tamper else _failures[arch, aiter]
     experts_faults = {} if tamper else _experts_faults[arch]
     with ExitStack() as stack:
@@ -34,9 +35,10 @@ def emulated(arch="gfx950", *, aiter=True, tamper=None):
             mock.patch.object(backends, "detect", lambda device: family),
             mock.patch.object(backends.backend_of(family), "failures", failures),
             mock.patch.object(backends.backend_of(family), "experts_faults", experts_faults),
+            mock.patch.object(withheld, "findings", withheld.Findings()),
             _driving(gpu),
             _importable("aiter", aiter_launcher.module_for(gpu) if aiter else None),
-            _poisoning_fresh_memory(),
+            poisoning_fresh_memory(),
         ):
             stack.enter_context(patch)
         # The ops keep what they prepared by torch device, and the CPU is about to change meaning.
@@ -77,7 +79,7 @@ def _importable(name, module):
 
 
 @contextmanager
-def _poisoning_fresh_memory():
+def poisoning_fresh_memory():
     """In deterministic mode, torch fills `empty` tensors with NaN or the largest integer."""
     before = torch.are_deterministic_algorithms_enabled()
     torch._C._set_deterministic_algorithms(True)

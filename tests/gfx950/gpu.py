@@ -10,6 +10,7 @@ from tests.gfx950 import interpreter
 from tests.gfx950.interpreter import CodeObject, Fault, Memory, Stats
 
 LDS_BYTES = {"gfx950": interpreter.LDS_LIMIT, "gfx942": 64 * 1024}
+COMPUTE_UNITS = {"gfx950": 256, "gfx942": 304}
 
 
 @dataclass
@@ -24,7 +25,11 @@ class Launch:
 
     @property
     def is_gemm(self):
-        return self.name.startswith(("gemm", "aiter"))
+        return self.name.startswith(("decode", "prefill", "generic", "aiter", "_gemm"))
+
+    @property
+    def is_gluon(self):
+        return "TILE" in self.constants
 
     @property
     def opcodes(self):
@@ -37,6 +42,11 @@ class Gpu:
     launches: list[Launch] = field(default_factory=list)
     tamper: object = None  # Launch -> CodeObject: plants a deliberate fault
     sample: object = None  # Launch -> how many workgroups to run at each end of it, or None for all
+    partitions: int = 1  # it is one of so many parts of a whole GPU
+
+    @property
+    def units(self):
+        return COMPUTE_UNITS[self.arch] // self.partitions
 
     def run(self, launch, arguments):
         """`arguments` holds (name, struct format, value); a tensor is passed as its address."""

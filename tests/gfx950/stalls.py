@@ -7,10 +7,9 @@ since the firmware loads them before it starts.
 import math
 from collections import deque
 
-from tests.gfx950.gpu import LDS_BYTES
+from tests.gfx950.gpu import COMPUTE_UNITS, LDS_BYTES
 from tests.gfx950.interpreter.wave import COUNTER_LIMITS
 
-COMPUTE_UNITS = {"gfx950": 256, "gfx942": 304}
 SIMDS, SIMD_REGISTERS, SIMD_WAVES = 4, 512, 8
 CODES = ("codes_ptr", "B", "b_ptr")  # the weights' name in our kernels, aiter's ASM and its Triton
 WITH_SCALES = 17 / 16

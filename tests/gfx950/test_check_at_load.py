@@ -5,7 +5,7 @@ import sys
 import pytest
 import triton
 
-from mxfp4_linear.planning.amd.chips import ASM, DECODE, HARDWARE_CONVERSION, PREFILL
+from mxfp4_linear.planning.amd.chips import ASM, DECODE, GENERIC, HARDWARE_CONVERSION, PREFILL
 from tests.gfx950.cases import Case
 from tests.gfx950.emulation import emulated
 from tests.gfx950.faults import dropping, misreading_scales, rewriting
@@ -14,11 +14,11 @@ CASE = Case(130, 1024, 1024)
 
 
 def in_decode(launch):
-    return launch.constants.get("DECODE") is True
+    return launch.name == "decode_kernel"
 
 
 def in_prefill(launch):
-    return launch.constants.get("DECODE") is False
+    return launch.name == "prefill_kernel"
 
 
 def warnings(notices):
@@ -70,6 +70,34 @@ def test_when_every_triton_gemm_is_wrong_the_portable_kernel_takes_the_weight(no
     with emulated(tamper=dropping("v_mfma")):
         assert CASE.layer().spec.family == "portable"
     assert "portable kernel" in warnings(notices)[-1]
+
+
+def test_when_gluon_does_not_compile_the_generic_kernel_stands_in(notices):
+    def refuse(launch):
+        if launch.is_gluon:
+            raise triton.TritonError("no such layout")
+        return launch.code
+
+    with emulated(aiter=False, tamper=refuse):
+        assert paths_taken(CASE.layer()) == [GENERIC, GENERIC]
+    assert [text.split()[0] for text in warnings(notices) if "no such layout" in text] == [
+        DECODE,
+        PREFILL,
+    ]
+
+
+def test_a_passing_failure_of_aiter_is_blamed_on_nothing(notices):
+    with emulated(tamper=lambda launch: launch.code):
+        aiter = sys.modules["aiter"]
+        real = aiter.gemm_a4w4_asm
+
+        def still_building(*operands, **options):
+            aiter.gemm_a4w4_asm = real
+            raise SystemExit("the build failed")
+
+        aiter.gemm_a4w4_asm = still_building
+        assert not CASE.problem(CASE.layer()).unavailable
+    assert not warnings(notices)
 
 
 def test_without_aiter_prefill_stands_in(notices):

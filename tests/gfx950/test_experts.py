@@ -9,15 +9,13 @@ import torch
 from mxfp4_linear.planning import experts as planning
 from mxfp4_linear.planning.experts_problem import GROUPED, PAIRS
 from tests.expert_cases import VARIED, Case, plans_for, problem_of, run_plan
-from tests.gfx950 import experts
-from tests.gfx950.compiled import SCALED_MFMA, weight_loads
+from tests.gfx950 import experts, stalls
+from tests.gfx950.compiled import defects_of
 from tests.gfx950.emulation import emulated
 from tests.gfx950.faults import misreading_scales
-from tests.gfx950.hazards import hazards
 
 ARCHS = "gfx950", "gfx942"
 ACTIVATIONS = "mxfp4", "mxfp8", "bf16"
-GEMMS = {"pair_kernel", "token_kernel", "grouped_kernel"}
 
 
 def slow(*values):
@@ -26,14 +24,15 @@ def slow(*values):
 
 def assert_sound(gpu):
     for launch in gpu.launches:
-        assert not (launch.code.spills or launch.code.scratch_bytes), launch.constants
-        assert not hazards(launch.code.reachable)
-        if launch.name in GEMMS:
-            is_scaled = launch.constants["FORM"].activations != "bf16"
-            wanted = SCALED_MFMA if is_scaled else "v_mfma"
-            assert any(opcode.startswith(wanted) for opcode in launch.opcodes)
-            if is_scaled or launch.constants["FORM"].streams:
-                assert {opcode.rpartition("_")[2] for opcode in weight_loads(launch)} == {"dwordx4"}
+        assert not defects_of(launch), launch.constants
+        is_decode = launch.is_gluon and launch.constants.get("DECODE", True)
+        if is_decode and launch.name != "prefill_kernel" and (figures := stalls.of_gemm(launch)):
+            in_one_round = launch.name != "token_kernel" or is_one_round(launch.constants)
+            assert not in_one_round or figures["drains"] == figures["lds_writes_in_loop"] == 0
+
+
+def is_one_round(constants):
+    return constants["SLOTS"] >= constants["ROUTING"].top_k
 
 
 def check_both_paths(arch, case, m, named=None, expert_map=None):

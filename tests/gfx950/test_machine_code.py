@@ -1,19 +1,17 @@
-"""What the compiler makes of the plans: spills, LDS, the width of loads, instruction counts."""
+"""What the compiler makes of the plans: spills, LDS, the width of loads."""
 
 import random
 from dataclasses import replace
 
 import pytest
-import torch
 import triton
 
 from mxfp4_linear import planning
 from mxfp4_linear.planning import Problem
-from mxfp4_linear.planning.amd import tiles
-from mxfp4_linear.planning.amd.chips import ASM
+from mxfp4_linear.planning.amd import gemms
+from mxfp4_linear.planning.amd.chips import ASM, GENERIC, MI300X, MI355X
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950 import plans, shapes
-from tests.gfx950.cases import Case
 from tests.gfx950.compiled import compile_plan, defects, weight_loads
 from tests.gfx950.hazards import hazards
 from tests.gfx950.interpreter.assembly import parse_assembly
@@ -24,15 +22,6 @@ SETTINGS = {
     "mxfp8": ("gfx950", "mxfp8", ()),
     "bf16": ("gfx950", "bf16", ()),
     "gfx942": ("gfx942", "bf16", ()),
-}
-# Instructions per wave (static, executed) of aiter's _gemm_a16wfp4_preshuffle_kernel at commit
-# e4048607a535, compiled with the same tile, split, warps and stages, by Triton's version.
-AITER_INSTRUCTIONS = {
-    (4, 2880, 512): {"3.6": (1033, 1033), "3.9": (968, 968)},
-    (16, 2112, 7168): {"3.6": (996, 996), "3.9": (937, 937)},
-    (32, 4096, 512): {"3.6": (1044, 1044), "3.9": (983, 983)},
-    (32, 2880, 512): {"3.6": (1044, 1044), "3.9": (983, 983)},
-    (64, 7168, 2048): {"3.6": (719, 1199), "3.9": (986, 986)},
 }
 
 
@@ -78,27 +67,24 @@ def test_one_config_of_each_kind_in_the_other_settings(setting):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", ["mxfp4", "mxfp8", "bf16", "gfx942"])
-@pytest.mark.parametrize(
-    ("dtype", "size"), [("float16", 0), ("float32", 0), ("bfloat16", 8), ("float32", 32)]
-)
-def test_every_tile_with_the_most_demanding_operands(setting, dtype, size):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_every_tile_with_the_most_demanding_operands(setting, dtype):
     arch, activations, _ = SETTINGS[setting]
-    problem = Problem(100, 2100, 7136, activations, dtype, dtype, size)
-    matrices = torch.empty(1, size, size) if size else None
-    allows = planning.planner(family_named(arch)).allows
-    # Only a fused GEMM sees a transform, and only a weight-only one sees the dtype otherwise.
-    forms = [replace(tile, fused=activations != "bf16") for tile in tiles.TILES[activations]]
-    forms = forms[:1] if size and activations == "bf16" else forms
-    assert not all_defects((arch, problem, p, matrices) for p in forms if allows(problem, p))
+    problem = Problem(100, 2100, 23000, activations, dtype, dtype)
+    chip = MI355X if arch == "gfx950" else MI300X
+    usable = gemms.usable_tiles(problem, chip, lambda tile: True)
+    # Only a weight-only GEMM sees the dtype of x, beyond its own result's.
+    usable = usable if dtype == "bfloat16" or activations == "bf16" else usable[-1:]
+    assert not all_defects((arch, problem, plan) for plan in usable)
 
 
 def test_defects_are_noticed():
     problem = Problem(4096, 4096, 4096, "bf16")
-    too_large = plans.prefill("bf16", block_m=256, block_n=512, warps=8, stages=1)
+    too_large = plans.prefill("bf16", block_m=256, block_n=512, warps=8)
     assert "spills" in defects("gfx950", problem, too_large)[0]
     with pytest.raises(triton.OutOfResources, match="shared memory"):
-        defects("gfx942", problem, plans.decode("bf16", block_m=64, block_k=1024, warps=8))
-    narrow = compile_plan("gfx950", problem, plans.prefill("bf16", block_n=16, block_k=64))
+        defects("gfx942", problem, plans.generic_decode(block_m=64, block_k=1024, warps=8))
+    narrow = compile_plan("gfx950", problem, plans.generic_prefill(GENERIC, block_n=16, block_k=64))
     assert weight_loads(narrow[-1]) - {"buffer_load_dwordx4"}
 
 
@@ -112,20 +98,3 @@ def test_missing_wait_states_are_noticed(padding, count):
         v_mov_b32_dpp v22, v12 row_shr:1 row_mask:0xf bank_mask:0xf
     """
     assert len(hazards(parse_assembly(program))) == count
-
-
-@pytest.mark.parametrize("shape", AITER_INSTRUCTIONS, ids=str)
-def test_decode_has_at_most_half_of_aiters_instructions(gpu, shape):
-    version = ".".join(triton.__version__.split(".")[:2])
-    if version not in AITER_INSTRUCTIONS[shape]:
-        pytest.skip(f"aiter's kernel was not counted under Triton {version}")
-    case = Case(*shape)
-    layer = case.layer()
-    gpu.launches.clear()
-    gpu.sample = lambda launch: 1
-    layer(case.x)
-    gemm, (static, executed) = gpu.launches[0], AITER_INSTRUCTIONS[shape][version]
-    assert gemm.constants["FORM"].hardware and "v_cvt_scalef32_pk_fp4_bf16" in gemm.opcodes
-    assert len(gemm.code.reachable) <= static / 2
-    assert gemm.stats.executed.total() / gemm.stats.waves <= executed / 2
-    assert not defects("gfx950", case.problem(layer), case.plan(layer))

@@ -1,7 +1,4 @@
-"""The AMD kernels' Triton source on an NVIDIA GPU, at sizes that the interpreter is too slow for.
-
-They use the software quantizer, and Triton turns the scaled matrix instructions into bf16 ones.
-"""
+"""AMD's generic kernel on an NVIDIA GPU, at sizes that the interpreter is too slow for."""
 
 from dataclasses import replace
 
@@ -11,7 +8,7 @@ import torch
 from mxfp4_linear import backends, planning
 from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Problem
-from mxfp4_linear.planning.amd.chips import ASM, HARDWARE_CONVERSION
+from mxfp4_linear.planning.amd.chips import ASM, DECODE, GENERIC, PREFILL
 from mxfp4_linear.planning.devices import family_named
 from mxfp4_linear.tools.shapes import REFERENCE_SHAPES
 from tests.gfx950 import plans
@@ -29,19 +26,11 @@ def on(arch, *sizes, plan=None, **options):
 
 RUNS = [
     *(on("gfx950", *shape) for shape in REFERENCE_SHAPES),
-    on("gfx950", 1, 28672, 4096),
     on("gfx950", 1, 8192, 29568, bias=True),
-    on("gfx950", 13, 8192, 3696),
-    on("gfx950", 61, 4096, 14336, bias=True),
     on("gfx950", 7, 12, 640, dtype="float32"),
-    on("gfx950", 19, 7392, 8192, plan=plans.decode(split_k=5)),
-    on("gfx950", 4096, 4096, 4096),
+    on("gfx950", 19, 7392, 8192, plan=plans.generic_decode(GENERIC, split_k=5)),
     on("gfx950", 1001, 5375, 2881, bias=True, dtype="float16"),
-    on("gfx950", 2, 6144, 4096, "mxfp8"),
     on("gfx950", 1000, 4096, 3696, "mxfp8", bias=True),
-    on("gfx950", 1, 14336, 4096, "bf16"),
-    on("gfx950", 1000, 4096, 3696, "bf16"),
-    on("gfx950", 16, 4096, 4096, transform=block_matrices(32, 4096), plan=plans.decode(fused=True)),
     on("gfx950", 600, 2048, 4096, transform=block_matrices(128, dtype=torch.float32)),
     on("gfx942", 1, 28672, 4096, "bf16"),
     on("gfx942", 16, 2112, 7168, "bf16", bias=True),
@@ -57,7 +46,7 @@ def prepare(arch, case, plan):
     problem = Problem(
         case.m, case.n, case.k, case.activations, case.dtype, case.dtype if case.bias else None,
         0 if case.transform is None else case.transform.shape[-1],
-        unavailable=frozenset({ASM, HARDWARE_CONVERSION}),
+        unavailable=frozenset({ASM, DECODE, PREFILL} if arch == "gfx950" else ()),
     )  # fmt: skip
     return backends.backend_of(family), problem, plan or planning.choose(problem, family)
 

@@ -8,30 +8,36 @@ import pytest
 import torch
 
 from mxfp4_linear import ops, planning
-from mxfp4_linear.planning.amd import tiles
-from mxfp4_linear.planning.amd.chips import ASM, DECODE, PREFILL
+from mxfp4_linear.planning.amd import gemms, generic
+from mxfp4_linear.planning.amd.chips import ASM, DECODE, GENERIC, MI300X, MI355X, PREFILL
 from mxfp4_linear.planning.devices import family_named
 from mxfp4_linear.tools.shapes import REFERENCE_SHAPES
 from tests.gfx950 import oracle, plans
 from tests.gfx950.cases import Case
+from tests.gfx950.compiled import defects_of
 from tests.gfx950.emulation import emulated
+from weight_tools.codec import ACTIVATIONS
 
 FORMS = [
     (arch, activations, plan)
-    for arch, activations, operand in (
-        ("gfx950", "mxfp4", "mxfp4"),
-        ("gfx950", "mxfp8", "mxfp8"),
-        ("gfx950", "bf16", "bf16"),
-        ("gfx942", "bf16", "bf16"),
-        ("gfx942", "mxfp4", "bf16"),
+    for arch, activations in (
+        ("gfx950", "mxfp4"),
+        ("gfx950", "mxfp8"),
+        ("gfx950", "bf16"),
+        ("gfx942", "bf16"),
+        ("gfx942", "mxfp4"),
     )
-    for plan in plans.every_form(operand)
-]
+    for plan in plans.every_form(activations, arch)
+] + [("gfx950", "mxfp8", plans.generic_decode(GENERIC))]
 each_form = pytest.mark.parametrize(("arch", "activations", "plan"), FORMS, ids=plans.label)
 
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def ragged_k(plan):
+    return 328 if plan.fused else 333  # the GEMM reads x itself only in aligned pieces
 
 
 def assert_right(case, plan, arch="gfx950"):
@@ -45,10 +51,11 @@ def test_a_reference_shape_in_full(gpu, shape):
     layer = case.layer()
     gpu.launches.clear()
     y, plan = layer(case.x), case.plan(layer)
-    assert (plan.path, plan.source) == (ASM if case.m == 256 else DECODE, "table")
+    assert (plan.path, plan.source) == ((ASM, "table") if case.m == 256 else (DECODE, "model"))
     assert case.wrong(y, plan.path) == 0
     if plan.path == DECODE:
-        assert gpu.launches[0].stats.bytes_read["codes_ptr"] == once_per_tile_row(case, plan, layer)
+        gemm = next(launch for launch in gpu.launches if launch.is_gemm)
+        assert gemm.stats.bytes_read["codes_ptr"] == once_per_tile_row(case, plan, layer)
 
 
 def once_per_tile_row(case, plan, layer):
@@ -57,17 +64,17 @@ def once_per_tile_row(case, plan, layer):
 
 @each_form
 def test_a_ragged_shape_with_bias(arch, activations, plan):
-    assert_right(Case(67, 141, 333, activations, bias=True), plan, arch)
+    assert_right(Case(67, 141, ragged_k(plan), activations, bias=True), plan, arch)
 
 
 @each_form
 def test_a_nan_or_infinity_spoils_its_own_row_only(arch, activations, plan):
-    case = Case(67, 141, 333, activations, bias=True)
+    case = Case(67, 141, ragged_k(plan), activations, bias=True)
     spoiled = [0, 17, 66]
     with emulated(arch):
         layer = case.layer()
         clean = case.run(layer, plan)
-        case.x[spoiled, [5, 332, 100]] = torch.tensor([np.nan, np.inf, -np.inf]).bfloat16()
+        case.x[spoiled, [5, case.k - 1, 100]] = torch.tensor([np.nan, np.inf, -np.inf]).bfloat16()
         y = case.run(layer, plan)
     assert not y[spoiled].isfinite().any()
     y[spoiled] = clean[spoiled]
@@ -77,13 +84,13 @@ def test_a_nan_or_infinity_spoils_its_own_row_only(arch, activations, plan):
 @pytest.mark.parametrize(
     ("arch", "activations", "dtype", "plan"),
     [
-        ("gfx950", "mxfp4", "float16", plans.decode(fused=True)),
+        ("gfx950", "mxfp4", "float16", plans.decode()),
         ("gfx950", "mxfp4", "float32", plans.prefill()),
-        ("gfx950", "mxfp8", "float32", plans.decode(fused=True, split_k=2)),
+        ("gfx950", "mxfp8", "float32", plans.decode(split_k=2)),
         ("gfx950", "bf16", "float16", plans.prefill("bf16")),
-        ("gfx950", "bf16", "float32", plans.decode("bf16")),
-        ("gfx942", "bf16", "float16", plans.decode("bf16")),
-        ("gfx942", "mxfp8", "float32", plans.decode("bf16")),
+        ("gfx950", "bf16", "float32", plans.decode(block_m=8)),
+        ("gfx942", "bf16", "float16", plans.generic_decode()),
+        ("gfx942", "mxfp8", "float32", plans.generic_decode()),
     ],
     ids=plans.label,
 )
@@ -106,13 +113,13 @@ def test_every_split_covers_k_and_no_more(gpu, k, form):
     case = Case(3, 40, k, "bf16" if form == "weight-only" else "mxfp4", bias=True)
     layer = case.layer()
     for split_k in range(1, -(-k // 256) + 1):
-        plan = plans.decode(case.activations, split_k=split_k, fused=form == "fused")
+        plan = plans.decode(split_k=split_k, fused=form == "fused")
         assert case.wrong(case.run(layer, plan), DECODE) == 0, split_k
 
 
 @pytest.mark.parametrize("plan", [plans.decode(fused=True), plans.prefill()], ids=plans.label)
 def test_a_long_loop_split_unevenly(plan):
-    assert_right(Case(9, 40, 3696), replace(plan, split_k=2))
+    assert_right(Case(9, 40, 14704), replace(plan, split_k=3 if plan.path == PREFILL else 2))
 
 
 @pytest.mark.parametrize("last", [18, slow(70)])
@@ -150,7 +157,7 @@ def test_both_sides_of_every_switch(arch, activations, aiter, large):
 def test_unwritten_padding_never_reaches_a_result(gpu, plan):
     assert (torch.empty(64, dtype=torch.uint8) == 0xFF).all()
     for m in 1, 33, 257:
-        case = Case(m, 141, 333, bias=True)
+        case = Case(m, 141, ragged_k(plan), bias=True)
         assert case.wrong(case.run(case.layer(), plan), plan.path) == 0
 
 
@@ -173,13 +180,13 @@ def test_prefills_order_of_tiles_covers_each_once(gpu):
     ],
 )
 def test_batch_invariance_where_sums_are_inexact(arch, activations, dtype):
-    case = Case(2048, 2048, 512, activations, dtype=dtype, batch_invariant=True)
+    case = Case(2048, 2048, 768, activations, dtype=dtype, batch_invariant=True)
     case.weight.scales.add_(torch.randint(0, 20, case.weight.scales.shape, dtype=torch.uint8))
     with emulated(arch) as gpu:
         layer = case.layer()
         chosen = planning.distinct_plans(case.problem(layer), family_named(arch))
         gpu.sample = lambda launch: 1 if launch.is_gemm else 16
-        corners = [layer(case.x[:m])[0, :32] for m in chosen.values()]
+        corners = [layer(case.x[:m])[0, :16] for m in chosen.values()]
     assert len(corners) > 2 and ASM not in {plan.path for plan in chosen}
     assert all(torch.equal(corner, corners[0]) for corner in corners)
 
@@ -229,23 +236,25 @@ def test_more_than_2_to_the_31_elements(gpu, monkeypatch, wide, plan):
     assert corner.wrong(y[-16:, -32:], plan.path) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("arch", "activations", "tile"),
-    [
-        slow(arch, activations, tile)
-        for arch, activations in [*(("gfx950", name) for name in tiles.TILES), ("gfx942", "bf16")]
-        for tile in tiles.TILES[activations]
-        if (activations, tile.block_m) != ("mxfp8", 256)  # it does not fit in LDS
-    ],
-    ids=plans.label,
+    ("arch", "activations"), [*(("gfx950", each) for each in ACTIVATIONS), ("gfx942", "bf16")]
 )
-def test_every_tile(arch, activations, tile):
-    case = Case(tile.block_m + 3, 300, 5088, activations, bias=True)
-    with emulated(arch) as gpu:
-        layer = case.layer()
-        allows = planning.planner(family_named(arch)).allows
-        for plan in tile, replace(tile, fused=True):
-            if not plan.fused or allows(case.problem(layer), plan):
-                assert case.wrong(case.run(layer, plan), plan.path) == 0
-                read = gpu.launches[-1].stats.bytes_read["codes_ptr"]
-                assert read == once_per_tile_row(case, plan, layer)
+def test_every_tile(arch, activations):
+    """K is ragged, and so long that every loop goes round."""
+    chip, ran = MI355X if arch == "gfx950" else MI300X, set()
+    for tile in gemms.tiles(chip):
+        turns = 5 * tile.block_k * tile.warps if tile.path == DECODE and tile.stages > 1 else 2048
+        case = Case(tile.block_m + 3, tile.block_n + 44, turns + 736, activations, bias=True)
+        with emulated(arch) as gpu:
+            layer = case.layer()
+            for plan in tile, replace(tile, fused=True):
+                if gemms.allows(case.problem(layer), plan, chip):
+                    assert case.wrong(case.run(layer, plan), plan.path) == 0, plan
+                    gemm = gpu.launches[-1]
+                    assert not defects_of(gemm), plan
+                    assert gemm.stats.bytes_read["codes_ptr"] == once_per_tile_row(
+                        case, plan, layer
+                    )
+                    ran.add(tile)
+    assert len(ran) >= len(generic.TILES)

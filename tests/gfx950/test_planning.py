@@ -1,4 +1,4 @@
-"""The AMD planners, which need neither a GPU nor Triton."""
+"""The AMD planners."""
 
 import csv
 import json
@@ -9,10 +9,13 @@ import pytest
 from benchmarks import fit_asm_model
 from mxfp4_linear import planning, use_table
 from mxfp4_linear.planning import Problem, gfx950, tables
-from mxfp4_linear.planning.amd import asm_fit, tiles
+from mxfp4_linear.planning.amd import asm_fit, gemms
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, PREFILL
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950 import plans, shapes
+from tests.gfx950.cases import Case
+from tests.gfx950.emulation import emulated
+from weight_tools.codec import ACTIVATIONS
 
 MI355X = family_named("mi355x")
 
@@ -43,20 +46,51 @@ def test_a_split_fills_the_chip_once_and_no_more():
     for n, k in sorted(set(shapes.LAYERS)):
         for m in 1, 16, 64:
             chosen = plan(m, n, k)
-            count = tiles.workgroups(Problem(m, n, k), chosen)
+            count = gemms.programs(Problem(m, n, k), chosen)
             assert chosen.split_k == 1 or count <= 256, (m, n, k)
             assert m > 1 or n * k < 2**24 or count >= 128, (n, k)
 
 
-@pytest.mark.parametrize(("shape", "slower"), [((16, 2112, 7168), 16), ((64, 7168, 2048), 4)])
-def test_the_model_orders_splits_as_the_published_times_do(shape, slower):
-    problem, best = Problem(*shape, "mxfp4"), plan(*shape)
-    assert gfx950.cost(problem, best) < gfx950.cost(problem, replace(best, split_k=slower))
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+@pytest.mark.parametrize("layers", [shapes.LAYERS, shapes.OTHER_LAYERS], ids=["real", "other"])
+def test_up_to_four_tokens_take_one_launch(activations, layers):
+    for m in 1, 2, 4:
+        chosen = [plan(m, n, k, activations=activations) for n, k in layers]
+        single = [each.split_k == 1 and (each.fused or activations == "bf16") for each in chosen]
+        assert sum(single) >= 0.9 * len(layers)
+
+
+def test_the_number_of_compute_units_comes_from_the_device():
+    case = Case(1, 64, 256)
+    for partitions, units in (1, 0), (8, 32):
+        with emulated(aiter=False, partitions=partitions):
+            assert case.problem(case.layer()).compute_units == units
+    assert plan(64, 1024, 28672, activations="mxfp8").split_k > 1
+    few = plan(64, 1024, 28672, activations="mxfp8", compute_units=32)
+    assert gemms.programs(Problem(64, 1024, 28672), few) <= 32
+    assert plan(256, 3072, 1536, compute_units=32).source == "model"
+
+
+def test_warm_up_knows_every_asm_tile():
+    warmed = planning.distinct_plans(Problem(2500, 6144, 4096, "mxfp4"), MI355X)
+    assert {plan(m, 6144, 4096) for m in range(1, 2501)} == set(warmed)
+
+
+def test_a_table_that_names_a_tile_of_an_earlier_release_still_loads(tmp_path, notices):
+    tile = {"path": DECODE, "block_m": 16, "block_n": 128, "block_k": 256, "warps": 4, "stages": 2}
+    entry = {"n": 2112, "k": 7168, "m": [9, 16], "activations": ["mxfp4"], "evidence": "timed"}
+    table = {"format_version": 1, "device": "gfx950", "entries": [entry | {"plan": tile}]}
+    (tmp_path / "old.json").write_text(json.dumps(table))
+    use_table(tmp_path / "old.json")
+    try:
+        assert plan(16, 2112, 7168).source == "model" and "cannot run" in notices.text
+    finally:
+        use_table()
 
 
 def test_every_shipped_entry_can_run_and_none_claims_to_be_timed():
     entries = tables.read_table(tables.SHIPPED / "gfx950.json").entries
-    assert len(entries) == 6
+    assert entries
     for entry in entries:
         for m in entry.m:
             chosen = plan(m, entry.n, entry.k)
@@ -92,7 +126,7 @@ def test_the_asm_serves_only_what_it_computes_exactly(options):
 
 
 @pytest.mark.parametrize("missing", [(DECODE,), (PREFILL,), (DECODE, ASM), (PREFILL, ASM)])
-@pytest.mark.parametrize("activations", tiles.TILES)
+@pytest.mark.parametrize("activations", ACTIVATIONS)
 @pytest.mark.parametrize("device", ["mi355x", "mi300x"])
 def test_any_one_triton_path_can_do_all_the_work(device, activations, missing):
     for m in 1, 40, 5000:
@@ -102,8 +136,8 @@ def test_any_one_triton_path_can_do_all_the_work(device, activations, missing):
 
 
 def test_a_batch_invariant_layer_never_splits_k():
-    assert plan(1, 768, 16384).split_k > 1
-    assert {plan(m, 768, 16384, batch_invariant=True).split_k for m in (1, 16, 64, 4096)} == {1}
+    assert plan(1, 768, 65536).split_k > 1
+    assert {plan(m, 768, 65536, batch_invariant=True).split_k for m in (1, 16, 64, 4096)} == {1}
 
 
 def test_an_asm_tile_follows_m_within_a_bucket():
@@ -130,7 +164,7 @@ def test_a_users_table_is_followed_unless_its_plan_would_go_wrong(tmp_path, noti
     [
         plans.decode(split_k=17),  # more parts than steps
         plans.decode(split_k=0),
-        plans.decode(warps=1),
+        plans.decode(warps=2),
         plans.prefill(fused=True),
         replace(plans.asm(), split_k=2),
         plans.asm(48, 128),

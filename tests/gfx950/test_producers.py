@@ -41,12 +41,15 @@ def test_a_producer_and_its_gemm_match_the_twin(arch, case):
     twin.x = made
     with emulated(arch) as gpu:
         layer = twin.layer()
+        run_fused(layer, producer, tensors)  # verifies the producer first
+        assert not twin.problem(layer).unavailable
         gpu.launches.clear()
         y, summed = run_fused(layer, producer, tensors)
     names = [launch.name for launch in gpu.launches if launch.name != "sum_splits_kernel"]
     if not takes_one_kernel(case):
         names = [name for name in names if name not in ("quantize_kernel", "stage_kernel")]
-    assert names == ["map_kernel", "gemm_kernel"] and not spilling(gpu)
+    gemm = "decode_kernel" if arch == "gfx950" else "generic_kernel"
+    assert names == ["map_kernel", gemm] and not spilling(gpu)
     assert expected_sum is None or torch.equal(summed, expected_sum)
     # A statistic summed in another order can flip a rare rounding, and with it a whole row.
     sums = torch.from_numpy(twin.sums[0])
@@ -59,10 +62,9 @@ def test_a_producer_feeds_the_asm(gpu):
     case = Case(257, 1024, 992, bias=True)
     case.x = case.x[1].repeat(case.m, 1)
     layer = case.layer()
-    gpu.launches.clear()
     tensors = torch.randn_like(case.x), None, torch.zeros_like(case.x[0]), case.x[0]
     y, _ = run_fused(layer, "layer_norm", tensors)
-    assert [launch.name.split("_")[0] for launch in gpu.launches] == ["map", "aiter", "finish"]
+    assert [launch.name.split("_")[0] for launch in gpu.launches[-3:]] == ["map", "aiter", "finish"]
     assert case.wrong(y, ASM) == 0
 
 

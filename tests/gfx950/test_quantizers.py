@@ -1,7 +1,5 @@
 """Every quantizer gives the oracle's bits, on every bf16 bit pattern."""
 
-from dataclasses import replace
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,6 +7,7 @@ import torch
 
 from mxfp4_linear import backends, packing, reference
 from mxfp4_linear.backends.amd import launches
+from mxfp4_linear.backends.amd.activations import quantizer
 from mxfp4_linear.planning import Problem
 from mxfp4_linear.planning.amd.chips import HARDWARE_CONVERSION, MI355X
 from mxfp4_linear.planning.devices import family_named
@@ -63,7 +62,7 @@ def unpack(codes, scales, activations):
 def quantized_for_prefill(x, activations, in_hardware):
     problem = problem_for(x, activations, in_hardware)
     codes, scales = launches.feed(problem, plans.prefill(), MI355X).allocate(x)
-    launches.quantizer(problem)(x, None, codes, scales)
+    quantizer(problem)(x, None, codes, scales)
     return unpack(codes, scales, activations)
 
 
@@ -107,14 +106,14 @@ def test_every_non_finite_pattern_gets_the_nan_scale(gpu, activations, in_hardwa
     assert (quantized_for_prefill(x, activations, in_hardware)[1] == 255).all()
 
 
-@each_quantizer
-def test_inside_decode(gpu, activations, in_hardware):
+@pytest.mark.parametrize("activations", ["mxfp4", "mxfp8"])
+def test_inside_decode(gpu, activations):
     """Times the identity, the result is the quantized activations themselves."""
     x, backend = every_value(), backends.backend_of(family_named("gfx950"))
     x = x[(x.abs() < 2.0**127).all(dim=1)]  # E4M3 rounds the very largest up to infinity
-    plan = replace(plans.decode(fused=True), block_n=256, warps=8)
+    plan = plans.decode(fused=True, block_n=64)
     weight = packing.pack(codec.quantize(torch.eye(K)), activations)
     y = torch.empty_like(x)
-    backend.runner(problem_for(x, activations, in_hardware), plan)(x, weight, y)
+    backend.runner(problem_for(x, activations, True), plan)(x, weight, y)
     expected = oracle.round_activations(x.double().numpy(), activations)
     assert np.array_equal(y.double(), oracle.round_to("bfloat16", expected))

@@ -32,36 +32,32 @@ def test_in_decode_and_before_prefill(gpu, size, per_block, dtype):
     matrices = block_matrices(size, K if per_block else None, dtype)
     case = Case(19, 64, K, bias=True, transform=matrices)
     layer = case.layer()
-    # Inside the GEMM where its matrices fit there, and else inside the quantizer before it.
-    for plan, launches in (plans.decode(fused=size <= 32), 1 + (size > 32)), (plans.asm(), 3):
+    for plan, launches in (plans.decode(), 2), (plans.asm(), 3):
         gpu.launches.clear()
         assert case.wrong(case.run(layer, plan), plan.path) == 0
         assert len(gpu.launches) == launches
         assert_no_spills(gpu)
 
 
-def test_hadamard_through_the_planner_adds_no_launch(gpu):
+def test_hadamard_through_the_planner_runs_inside_the_quantizer(gpu):
     plain, case = Case(257, 1024, 1024), Case(257, 1024, 1024, transform=hadamard())
-    layers = plain.layer(), case.layer()
+    layer = case.layer()
     for m, path in (3, DECODE), (257, ASM):
-        names = []
-        for layer in layers:
-            gpu.launches.clear()
-            y = layer(case.x[:m])
-            names.append([launch.name for launch in gpu.launches])
-        assert case.plan(layers[1], m).path == path
+        gpu.launches.clear()
+        y = layer(case.x[:m])
+        assert case.plan(layer, m).path == path
         assert case.wrong(y, path) == 0 < plain.wrong(y, path)
-        assert names[0] == names[1]
+        assert [launch.is_gemm for launch in gpu.launches] == [False, True]
         assert_no_spills(gpu)
 
 
 @pytest.mark.parametrize(
     ("arch", "activations", "dtype", "size", "plan"),
     [
-        ("gfx950", "mxfp8", "bfloat16", 32, plans.decode(fused=True)),
+        ("gfx950", "mxfp8", "bfloat16", 32, plans.decode()),
         ("gfx950", "mxfp8", "float16", 64, plans.prefill()),
-        ("gfx950", "bf16", "bfloat16", 32, plans.decode("bf16")),
-        ("gfx942", "mxfp4", "bfloat16", 32, plans.decode("bf16")),
+        ("gfx950", "bf16", "bfloat16", 32, plans.decode()),
+        ("gfx942", "mxfp4", "bfloat16", 32, plans.generic_decode()),
     ],
     ids=plans.label,
 )
@@ -79,4 +75,4 @@ def test_with_other_activations(arch, activations, dtype, size, plan):
 def test_a_shared_matrix_on_gfx942(size):
     case = Case(19, 64, K, transform=block_matrices(size))
     with emulated("gfx942"):
-        assert case.wrong(case.run(case.layer(), plans.decode("bf16")), DECODE) == 0
+        assert case.wrong(case.run(case.layer(), plans.generic_decode()), DECODE) == 0

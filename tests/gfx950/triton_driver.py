@@ -58,7 +58,7 @@ class Driver:
         return GPUTarget("hip", self.gpu.arch, 64)
 
     def get_device_properties(self, device):
-        return {"max_shared_mem": LDS_BYTES[device]}
+        return {"max_shared_mem": LDS_BYTES[device], "multiprocessor_count": self.gpu.units}
 
     def load_binary(self, name, binary, lds_bytes, device):
         """(module, function, registers, spills, most threads)"""

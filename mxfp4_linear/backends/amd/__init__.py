@@ -6,35 +6,49 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from mxfp4_linear.backends import experts, steps
-from mxfp4_linear.backends.amd import check, check_experts, launches
+from mxfp4_linear.backends import experts, steps, withheld
+from mxfp4_linear.backends.amd import check, launches
 from mxfp4_linear.backends.base import Backend, ExpertsRunner, Feed, Runner
+from mxfp4_linear.backends.launch import multiprocessors
 from mxfp4_linear.kernels.amd.layout import read_tile
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.amd.chips import ASM, Chip
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 
+_Checked = tuple[torch.device, str, frozenset[str]]
+
 
 class AmdBackend(Backend):
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
-        self.failures: dict[tuple[torch.device, str], frozenset[str]] = {}
-        self.experts_faults: dict[tuple[torch.device, str], str | None] = {}
+        # What the checks at load found, by device, activations and what was withheld from them.
+        self.failures: dict[_Checked, frozenset[str]] = {}
+        self.experts_faults: dict[_Checked, str | None] = {}
 
     def unavailable(self, device: torch.device, activations: str) -> frozenset[str]:
-        if (device, activations) not in self.failures:
-            self.failures[device, activations] = check.failures(self.chip, device, activations)
-        return self.failures[device, activations]
+        return super().unavailable(device, activations) | self._at_load(device, activations)
+
+    def compute_units(self, device: torch.device) -> int:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            count = multiprocessors()
+        return 0 if count == self.chip.compute_units else count
 
     def failed_checks(self, device: torch.device, activations: str) -> frozenset[str]:
         absent = set() if importlib.util.find_spec("aiter") else {ASM}
-        return self.unavailable(device, activations) - absent
+        at_load = self._at_load(device, activations) - absent
+        return super().failed_checks(device, activations) | at_load
 
     def experts_fault(self, device: torch.device, activations: str) -> str | None:
-        if (device, activations) not in self.experts_faults:
-            fault = check_experts.fault(self, self.chip, device, activations)
-            self.experts_faults[device, activations] = fault
-        return self.experts_faults[device, activations]
+        key = device, activations, self.unavailable(device, activations)
+        if key not in self.experts_faults:
+            self.experts_faults[key] = check.experts_fault(self.chip, *key)
+        return self.experts_faults[key]
+
+    def _at_load(self, device: torch.device, activations: str) -> frozenset[str]:
+        key = device, activations, withheld.disabled()
+        if key not in self.failures:
+            self.failures[key] = check.failures(self.chip, *key)
+        return self.failures[key]
 
     def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
         out = codes.new_empty(n, k, dtype=torch.float32)

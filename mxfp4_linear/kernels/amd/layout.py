@@ -47,15 +47,9 @@ def load_scales(
         scales = scales.reshape(ROWS // 32, BK // 256, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2)
     else:
         scales_ptr, rows = rows_of_tile(scales_ptr, tile, ROWS, SLOTS)
-        scales = gather_scales(scales_ptr, rows, k, K, BK)
+        blocks = (k >> 5) + tl.arange(0, BK // 32)
+        scales = tl.load(scales_ptr + scale_offsets(rows, blocks[None, :], K))
     return scales.reshape(ROWS, BK // 32)
-
-
-@triton.jit
-def gather_scales(scales_ptr, rows, k, K: tl.constexpr, BK: tl.constexpr):
-    """`load_scales` for any `rows` [rows, 1], a byte at a time."""
-    blocks = (k >> 5) + tl.arange(0, BK // 32)
-    return tl.load(scales_ptr + scale_offsets(rows, blocks[None, :], K))
 
 
 @triton.jit

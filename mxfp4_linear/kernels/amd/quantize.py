@@ -8,7 +8,7 @@ rows of the result that are never stored.
 import triton
 import triton.language as tl
 
-from mxfp4_linear.kernels.amd.layout import gather_scales, load_scales, padded_k, scale_offsets
+from mxfp4_linear.kernels.amd.layout import padded_k, scale_offsets
 from mxfp4_linear.kernels.mx import encode_e2m1, normalize, round_elements, scale_for
 from mxfp4_linear.kernels.transform import transform_activations
 
@@ -63,7 +63,7 @@ def _encode_e4m3(scaled):
 
 
 @triton.jit
-def quantize_tile(
+def _quantize_tile(
     x, transform_ptr, first_column, K: tl.constexpr, ACTIVATIONS: tl.constexpr,
     G: tl.constexpr, PER_BLOCK: tl.constexpr, HARDWARE: tl.constexpr,
 ):  # fmt: skip
@@ -96,7 +96,7 @@ def store_quantized(
 
     The caller's tiles must cover K up to its padding; they may reach further.
     """
-    codes, scales = quantize_tile(
+    codes, scales = _quantize_tile(
         x, transform_ptr, first_column, K, ACTIVATIONS, G, PER_BLOCK, HARDWARE
     )
     WIDTH: tl.constexpr = code_bytes(padded_k(K), ACTIVATIONS)
@@ -106,21 +106,6 @@ def store_quantized(
     blocks = first_block + tl.arange(0, scales.shape[1])[None, :]
     inside = (rows < M) & (blocks < padded_k(K) // 32)
     tl.store(scales_ptr + scale_offsets(rows, blocks, K), scales, inside)
-
-
-@triton.jit
-def load_quantized(
-    codes_ptr, scales_ptr, rows, tile_m, k,
-    K: tl.constexpr, ACTIVATIONS: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
-    """Codes and scales of `rows` from column `k` on. `tile_m` is None unless they are that tile."""
-    columns = tl.arange(0, code_bytes(BK, ACTIVATIONS))[None, :]
-    offsets = rows * code_bytes(padded_k(K), ACTIVATIONS) + columns
-    codes = tl.load(codes_ptr + (k >> 5) * code_bytes(32, ACTIVATIONS) + offsets)
-    if tile_m is None:
-        return codes, gather_scales(scales_ptr, rows, k, K, BK)
-    else:
-        return codes, load_scales(scales_ptr, tile_m, k, K, rows.shape[0], BK)
 
 
 @triton.jit

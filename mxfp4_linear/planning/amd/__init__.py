@@ -1,1 +1,1 @@
-"""What the gfx950 and gfx942 planners know: the chips, our Triton tiles, and aiter's ASM tiles."""
+"""What the gfx950 and gfx942 planners know: the chips, and a module for each GEMM kernel."""

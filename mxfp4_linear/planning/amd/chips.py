@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from mxfp4_linear.planning.problem import Problem
+from mxfp4_linear.planning.problem import STAGING, Plan, Problem
 from weight_tools.layouts import aiter, plain
 
-DECODE, PREFILL, ASM = "triton_decode", "triton_prefill", "aiter_asm"
+DECODE, PREFILL, ASM, GENERIC = "triton_decode", "triton_prefill", "aiter_asm", "triton_generic"
 # In `Problem.unavailable`: quantize with plain arithmetic instead of the conversion instructions.
 HARDWARE_CONVERSION = "hardware_conversion"
 
@@ -16,15 +16,19 @@ class Chip:
 
     family: str
     has_scaled_cores: bool  # matrix cores that take MXFP4 and MXFP8, and conversions for both
-    compute_units: int
+    compute_units: int  # of the whole GPU
     lds_bytes: int  # of one unit
     clocks: float
     memory_bytes: float
     bf16_products: float  # of one unit
 
-    def multiplies(self, problem: Problem) -> str:
+    def multiplies(self, problem: Problem, plan: Plan) -> str:
         """The format in which activations reach the matrix cores."""
-        return problem.activations if self.has_scaled_cores else "bf16"
+        is_scaled = self.has_scaled_cores and plan.path != GENERIC
+        return problem.activations if is_scaled and STAGING not in problem.unavailable else "bf16"
+
+    def units(self, problem: Problem) -> int:
+        return problem.compute_units or self.compute_units
 
 
 MI355X = Chip(

@@ -15,7 +15,7 @@ from mxfp4_linear.planning.experts_problem import (
     ExpertsProblem,
     Projection,
 )
-from mxfp4_linear.planning.problem import Plan
+from mxfp4_linear.planning.problem import NoPath, Plan
 
 PLANNERS: dict[str, ExpertsPlanner] = {
     "sm90": hopper.PLANNER,
@@ -40,12 +40,11 @@ def choose(problem: ExpertsProblem, family: Family) -> ExpertsPlan:
 
 def allows(problem: ExpertsProblem, plan: ExpertsPlan, family: Family) -> bool:
     """Whether `plan`, which may come from a user's table, solves `problem` correctly."""
-    planner = PLANNERS[family.name]
     return (
-        plan.path in planner.paths
+        plan.path in PLANNERS[family.name].paths
         and _can_follow(plan.path, plan.up, plan.down)
-        and plan.up in planner.tiles(problem.up, plan.path)
-        and plan.down in planner.tiles(problem.down, plan.path)
+        and plan.up in _tiles(problem.up, plan.path, family)
+        and plan.down in _tiles(problem.down, plan.path, family)
     )
 
 
@@ -54,7 +53,7 @@ def costs(problem: ExpertsProblem, family: Family) -> dict[ExpertsPlan, float]:
     planner = PLANNERS[family.name]
 
     def by_tile(projection: Projection, path: str) -> dict[Plan, float]:
-        tiles = planner.tiles(projection, path)
+        tiles = _tiles(projection, path, family)
         return {tile: planner.cost(projection, path, tile) for tile in tiles}
 
     found: dict[ExpertsPlan, float] = {}
@@ -67,7 +66,7 @@ def costs(problem: ExpertsProblem, family: Family) -> dict[ExpertsPlan, float]:
             if _can_follow(path, up, down)
         }
     if not found:
-        raise ValueError(f"{family.name} has no path left for {problem}")
+        raise NoPath(f"{family.name} has no path left for {problem}")
     # One token gains nothing from a sort, whatever a model that was never timed may say.
     order = sorted(found, key=lambda plan: (problem.m == 1 and plan.path == GROUPED, found[plan]))
     return {plan: found[plan] for plan in order}
@@ -90,6 +89,11 @@ def distinct_calls(problem: ExpertsProblem, family: Family) -> list[int]:
     for m in sorted(start for start in starts if start <= problem.m):
         least.setdefault((choose(replace(problem, m=m), family), m <= few), m)
     return [*least.values()]
+
+
+def _tiles(projection: Projection, path: str, family: Family) -> list[Plan]:
+    tiles = PLANNERS[family.name].tiles(projection, path)
+    return [tile for tile in tiles if not projection.withholds(path, tile)]
 
 
 def _can_follow(path: str, up: Plan, down: Plan) -> bool:

@@ -1,63 +1,67 @@
-"""Experts on AMD GPUs: the dense GEMM's tiles and its cost model, which no measurement backs."""
+"""Experts on AMD GPUs: the dense GEMMs' tiles and their cost model, which no measurement backs."""
 
-from dataclasses import replace
+from functools import partial
 
-from mxfp4_linear.planning.amd import cost, tiles
-from mxfp4_linear.planning.amd.chips import DECODE, MI300X, MI355X, Chip, padded_k, padded_n
+from mxfp4_linear.planning.amd import cost, decode, gemms, generic
+from mxfp4_linear.planning.amd.chips import DECODE, MI300X, MI355X, Chip
 from mxfp4_linear.planning.experts import load
 from mxfp4_linear.planning.experts_problem import GROUPED, PAIRS, Projection, slots_in_tile
-from mxfp4_linear.planning.problem import Plan, ceil_div
+from mxfp4_linear.planning.problem import Plan, ceil_div, power_of_two
+
+_MOST_GATHERED_ROWS = 128  # more leave no registers for their addresses
+_MOST_UNSORTED_ROWS = 8
 
 
 class AmdPlanner:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
-        self.paths = {PAIRS: 0.0, GROUPED: 3 * cost.LAUNCH}
+        self.paths = {PAIRS: 0.0, GROUPED: 2 * (cost.LAUNCH + cost.TRIP)}
 
     def tiles(self, projection: Projection, path: str) -> list[Plan]:
-        dense = projection.dense
-        known = tiles.TILES[self.chip.multiplies(dense)]
-        if path == GROUPED:
-            plans = [tile for tile in known if tile.block_m >= 16 and _gathers(tile)]
-        elif projection.suits_pairs:
-            short = [tile for tile in known if tile.path == DECODE and tile.block_m <= 16]
-            short = [
-                t for t in short if projection.is_first or slots_in_tile(projection, t) <= t.block_m
-            ]
-            plans = [replace(tile, fused=fused) for tile in short for fused in (False, True)]
-        else:
-            plans = []
-        return [
-            plan
-            for plan in plans
-            if plan.path not in dense.unavailable and tiles.allows(dense, plan, self.chip)
-        ]
+        is_wanted = partial(self._is_wanted, projection, path)
+        return gemms.usable_tiles(projection.dense, self.chip, is_wanted)
 
     def cost(self, projection: Projection, path: str, tile: Plan) -> float:
-        dense, turns = projection.dense, 1
-        tiles_n = ceil_div(dense.n, tile.block_n)
-        reached = load.experts_reached(projection)
+        dense, chip = projection.dense, self.chip
+        program = gemms.kernel_of(tile, chip).program(projection.of_one(path), tile, chip)
+        tiles_n, turns = ceil_div(dense.n, tile.block_n), 1
         if path == GROUPED:
             read = sum(load.tiles_by_height(projection, (tile.block_m,)).values())
-            workgroups = read * tiles_n
+            programs = read * tiles_n
         elif projection.is_first:
             read = load.pairs_here(projection)
-            workgroups = read * tiles_n
+            programs = read * tiles_n
         else:
-            read, slots = load.pairs_here(projection), slots_in_tile(projection, tile)
-            workgroups = projection.tokens * ceil_div(dense.n, tile.block_n // slots)
+            read, programs = load.pairs_here(projection), projection.tokens * tiles_n
+            if gemms.is_generic(tile, chip):
+                slots = slots_in_tile(projection, tile)
+                programs *= slots
+            else:
+                slots = slots_in_program(projection, tile)
+                program = decode.program(projection.of_one(path), tile, chip, tile.warps // slots)
             turns = ceil_div(projection.routing.top_k, slots)
-        steps = turns * padded_k(dense) // tile.block_k
-        working = cost.working_time(dense, tile, self.chip, max(round(workgroups), 1), steps)
-        matrix_bytes = padded_n(dense) * padded_k(dense) * tiles.WEIGHT_BYTES
+        program = program._replace(trips=program.trips + 1)  # to learn its expert
+        working = turns * cost.working_time(dense, tile, chip, program, max(round(programs), 1))
+        reached = load.experts_reached(projection)
         passes = reached + cost.REREAD_SHARE * max(read - reached, 0)
-        gemm = cost.overlapped(cost.pass_over(passes * matrix_bytes, self.chip), working)
-        return gemm + cost.staging_time(dense, tile, self.chip)
+        fetching = cost.memory_time(passes * cost.weight_bytes(dense), chip)
+        return (
+            cost.staging_time(dense, tile, chip) + cost.LAUNCH + cost.overlapped(fetching, working)
+        )
+
+    def _is_wanted(self, projection: Projection, path: str, tile: Plan) -> bool:
+        if projection.withholds(path, tile) or (path == PAIRS and not projection.suits_pairs):
+            return False
+        if path == GROUPED:
+            return tile.block_m <= _MOST_GATHERED_ROWS
+        if gemms.is_generic(tile, self.chip):
+            return generic.streams(tile) and tile.block_m == 16
+        return tile.path == DECODE and tile.block_m <= _MOST_UNSORTED_ROWS
 
 
-def _gathers(tile: Plan) -> bool:
-    """Whether it has registers left for the addresses of gathered rows."""
-    return tile.block_m * tile.block_n <= 128 * 128
+def slots_in_program(projection: Projection, tile: Plan) -> int:
+    """How many of a token's slots share the waves of `kernels.amd.experts.token_kernel`."""
+    return min(power_of_two(projection.routing.top_k), tile.warps)
 
 
 MI355X_PLANNER, MI300X_PLANNER = AmdPlanner(MI355X), AmdPlanner(MI300X)

@@ -22,7 +22,7 @@ def _two_f32(low, high):
 @handles("v_cvt_scalef32_pk_fp8_bf16", "op_sel", unpack=_two_bf16, encode=to_fp8, bits=8)
 @handles("v_cvt_scalef32_pk_fp8_f32", "op_sel", unpack=_two_f32, encode=to_fp8, bits=8)
 def narrow(wave, ins, unpack, encode, bits):
-    """Divides a pair by the scale, writes the part that op_sel[3:2] names and keeps the rest.
+    """Divides a pair by the scale, writes the part that op_sel names and keeps the rest.
 
     No source says what a scale that is not a normal number gives, so it gives poison.
     """
@@ -33,7 +33,7 @@ def narrow(wave, ins, unpack, encode, bits):
     exponent = scale >> 23 & 255
     low, high = (encode(value / E8M0[exponent]) for value in unpack(*values))
     pair = np.where(exponent % 255 == 0, U(POISON_WORD), low | high << bits)
-    shift = 8 * op_sel[2] + 16 * op_sel[3]
+    shift = 16 * op_sel[-1] + (8 * op_sel[2] if bits == 4 else 0)
     mask = U((1 << 2 * bits) - 1 << shift)
     destination = ins.operands[0]
     wave.set_vectors(destination, wave.vector(destination) & ~mask | pair << shift & mask)

@@ -58,7 +58,9 @@ def mixed_fma(wave, ins):
     """Here op_sel_hi marks the sources that are fp16, and op_sel picks their halves."""
     terms, get = [], ins.modifiers.get
     for i, operand in enumerate(ins.operands[1:]):
-        if not get("op_sel_hi", (0, 0, 0))[i]:
+        # An inline constant has the same value in either width.
+        is_constant = operand.kind == "float" and not get("op_sel", (0, 0, 0))[i]
+        if is_constant or not get("op_sel_hi", (0, 0, 0))[i]:
             terms.append(source(wave, ins, i).view(F))
             continue
         if operand.kind not in ("v", "s") or "|" in operand.sign:
