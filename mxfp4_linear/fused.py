@@ -93,9 +93,10 @@ def _prepare(
     problem = ops.problem_of(spec, m, dtype, device, calls.like(bias), calls.like(transform))
     run = runner(problem, spec.family, producer, eps, _is_per_block(transform))
     name = names.of_producer(producer)
+    # Only a call tells which producer a model has, so each is verified when it is first met.
     if run and name not in problem.unavailable and _can_verify(device):
         operands = tuple(each and each[1] for each in norm_operands)
-        if fault := _fault(problem, spec.target, device, producer, transform, operands):
+        if fault := producer_fault(problem, spec.target, device, producer, transform, operands):
             withheld.condemn(name, device, spec.activations, fault, "plain torch")
             calls.forget()
     if name in problem.unavailable | withheld.wrong(device, spec.activations):
@@ -110,7 +111,7 @@ def _can_verify(device: torch.device) -> bool:
     return not (is_capturing or is_compiling_only())
 
 
-def _fault(
+def producer_fault(
     problem: Problem,
     family: devices.Family,
     device: torch.device,
@@ -118,16 +119,10 @@ def _fault(
     transform: Signature | None,
     operands: tuple[torch.dtype | None, ...],
 ) -> str | None:
-    """Only a call tells which producer a model has, so each is verified when it is first met."""
+    """What is wrong with it, if anything. `operands` are as in `LinearProbe.producer_fault`."""
     plan, per_block = planning.choose(problem, family), _is_per_block(transform)
-    key = (
-        replace(problem, m=1, n=1, bias_dtype=None),
-        device,
-        plan.path,
-        producer,
-        transform,
-        operands,
-    )
+    any_layer = replace(problem, m=1, n=1, bias_dtype=None)
+    key = any_layer, device, plan.path, producer, transform, operands
     if key in withheld.findings.right:
         return None
     fault = LinearProbe(problem, family, device, transform).producer_fault(

@@ -39,6 +39,7 @@ FUNCTIONS = {
     "mxfp4_linear.planning:Plan": (
         "path block_m block_n block_k split_k warps stages fused source evidence"
     ),
+    "mxfp4_linear:disable": "names",
     "mxfp4_linear:use_table": "path shipped",
     "mxfp4_linear:load_model": (
         "name_or_folder device activations * dtype rule transform ignore progress keywords"
@@ -79,11 +80,12 @@ COMMANDS = {
         "model --text --reference --activations --rule --transform --windows --window-size "
         "--device --plot --max-kl --revision --reference-revision --json"
     ),
-    "selftest": "--device --activations --report --json",
+    "selftest": "--device --activations --report --json --tiles --no-tiles",
     "bench": (
         "model --shape --tp --tokens --activations --device --table --shipped-tables "
-        "--no-shipped-tables --turns --plot --json --experts"
+        "--no-shipped-tables --turns --plot --json --experts --report"
     ),
+    "table": "reports --output",
     "tune": (
         "model --shape --tp --output --max-tokens --activations --device --candidates --jobs "
         "--json --experts"

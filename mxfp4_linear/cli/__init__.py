@@ -13,7 +13,7 @@ import typer
 
 from mxfp4_linear.cli import console
 
-COMMANDS = ("generate", "convert", "check", "eval", "selftest", "bench", "tune")
+COMMANDS = ("generate", "convert", "check", "eval", "selftest", "bench", "tune", "table")
 _OUT_OF_MEMORY = re.compile("out of memory|allocate memory|bad_alloc")
 
 app = typer.Typer(

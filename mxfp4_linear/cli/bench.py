@@ -28,6 +28,10 @@ def command(
     json: options.Json = False,
     experts: options.Experts = None,
     revision: options.Revision = None,
+    report: Annotated[
+        Path | None,
+        Option(help="Time other plans too, and write all to a file to send back.", metavar="FILE"),
+    ] = None,
 ) -> None:
     """Time the layer beside bf16, the read floor, and each MXFP4 library that is installed.
 
@@ -37,10 +41,11 @@ def command(
     Example:
       mxfp4 bench --shape 1,4096,4096 --shape 64,4096,4096
       mxfp4 bench --experts 16,128,8,2048,768
+      mxfp4 bench --activations mxfp4 --report mi355x.json
     """
     from mxfp4_linear import backends, use_table
-    from mxfp4_linear.integrations.devices import device_name, usable_device
-    from mxfp4_linear.tools import bench, shapes
+    from mxfp4_linear.integrations.devices import usable_device
+    from mxfp4_linear.tools import bench, bench_report, shapes
     from mxfp4_linear.tools.workload import Mismatch
     from weight_tools.checkpoint.files import OnHub
 
@@ -59,7 +64,10 @@ def command(
         raise ValueError("--plot draws linear layers only: leave out --experts")
     if plot:
         outputs.require_drawable(plot)
+    if report:
+        outputs.require_writable(report)
     use_table(table, shipped_tables)
+    machine = bench_report.of_machine(where)  # now, because a fault can leave the GPU unusable
     chosen, rows = [shape for _, group in groups for shape in group], []
     try:
         with console.progress() as progress:
@@ -69,13 +77,16 @@ def command(
                     rows.append(row)
                     progress("timing", len(rows), len(chosen))
     except Mismatch as error:
-        console.say(f"error: wrong result at {chosen[len(rows)]}: {error}. Run `mxfp4 selftest`")
+        fault = f"wrong result at {chosen[len(rows)]}: {error}"
+        console.say(f"error: {fault}. Run `mxfp4 selftest`")
+        if report:
+            bench_report.write(report, machine, rows, fault)
         raise Exit(1) from None
 
     for row in rows:
         for name, failure in row.failures.items():
             console.say(f"warning: {name} is left out at {row.shape}: {failure}")
-    name, mean = device_name(where), bench.mean_gain(rows)
+    name, mean = machine.device, bench.mean_gain(rows)
     if json:
         data = [dataclasses.asdict(row) | {"peer": row.peer, "gain": row.gain} for row in rows]
         console.show_json({"device": name, "mean_gain": mean, "rows": data})
@@ -89,6 +100,10 @@ def command(
         from mxfp4_linear.tools.plots.speed import plot_speed
 
         plot_speed([row for row in rows if isinstance(row.shape, shapes.Shape)], plot, name)
+    if report:
+        with console.progress() as progress:
+            bench_report.write_with_trials(report, machine, rows, where, progress)
+        console.say(f"The report is in {report}. `mxfp4 table` makes a tuned table of it")
 
 
 def _tabulate(rows: list["Row"], sizes: tuple[str, ...]) -> None:

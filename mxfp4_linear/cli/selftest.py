@@ -17,6 +17,7 @@ def command(
         Path, Option(help="Where to write the report.", metavar="FILE", dir_okay=False)
     ] = Path("mxfp4-selftest.json"),
     json: options.Json = False,
+    tiles: Annotated[bool, Option(help="Run every tile of a GPU, which takes minutes.")] = True,
 ) -> None:
     """Check every kernel path of this device against the reference, and write a report.
 
@@ -36,7 +37,7 @@ def command(
     ]
     outputs.require_writable(report)
     with console.progress() as progress:
-        outcome = selftest(where, tuple(chosen), progress)
+        outcome = selftest(where, tuple(chosen), progress, tiles)
     data = dataclasses.asdict(outcome)
     report.write_text(json_format.dumps(data, indent=1) + "\n", encoding="utf-8")
     if json:

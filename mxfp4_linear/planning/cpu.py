@@ -12,6 +12,10 @@ def candidates(problem: Problem) -> list[Plan]:
     return [Plan(path) for path in _COSTS]
 
 
+def every_tile() -> list[Plan]:
+    return []
+
+
 def allows(problem: Problem, plan: Plan) -> bool:
     return plan.path in _COSTS and plan.path not in problem.unavailable
 

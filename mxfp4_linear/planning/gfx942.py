@@ -11,6 +11,10 @@ def candidates(problem: Problem) -> Iterator[Plan]:
     return gemms.candidates(problem, MI300X)
 
 
+def every_tile() -> tuple[Plan, ...]:
+    return gemms.tiles(MI300X)
+
+
 def allows(problem: Problem, plan: Plan) -> bool:
     return gemms.allows(problem, plan, MI300X)
 

@@ -18,6 +18,10 @@ def candidates(problem: Problem) -> Iterator[Plan]:
         yield from asm.PLANS
 
 
+def every_tile() -> tuple[Plan, ...]:
+    return *gemms.tiles(MI355X), *asm.PLANS
+
+
 def allows(problem: Problem, plan: Plan) -> bool:
     return asm.allows(problem, plan) if plan.path == ASM else gemms.allows(problem, plan, MI355X)
 

@@ -20,6 +20,10 @@ def candidates(problem: Problem) -> tuple[Plan, ...]:
     return _PLANS
 
 
+def every_tile() -> list[Plan]:
+    return [plan for plan in _PLANS if plan.split_k == 1]
+
+
 def allows(problem: Problem, plan: Plan) -> bool:
     if plan not in _PLANS:
         return False

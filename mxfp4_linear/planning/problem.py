@@ -80,6 +80,9 @@ class Planner(Protocol):
     def candidates(self, problem: Problem, /) -> Iterable[Plan]:
         """Plans worth considering. Those that `allows` rejects are dropped by the caller."""
 
+    def every_tile(self) -> Iterable[Plan]:
+        """One plan for each tile that `allows` takes for some problem. `selftest` runs them."""
+
     def allows(self, problem: Problem, plan: Plan, /) -> bool:
         """Whether `plan`, which may come from a user's table, solves `problem` correctly."""
 

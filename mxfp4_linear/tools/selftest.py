@@ -1,10 +1,9 @@
 """Every path of the device at hand, checked against the reference."""
 
-import platform
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +12,14 @@ from mxfp4_linear import backends, planning
 from mxfp4_linear.integrations.devices import device_name
 from mxfp4_linear.planning.experts import best_of_each_path
 from mxfp4_linear.planning.experts_problem import ExpertsPlan
+from mxfp4_linear.tools import selftest_kernels
 from mxfp4_linear.tools.experts_workload import ExpertsWorkload, RoutedTokens
 from mxfp4_linear.tools.shapes import ExpertsShape, Shape
 from mxfp4_linear.tools.timing import Replay
+from mxfp4_linear.tools.versions import installed_versions
 from mxfp4_linear.tools.workload import Mismatch, Tokens, Workload
 from weight_tools.codec import ACTIVATIONS, dequantize
 from weight_tools.progress import Progress, silent
-
-_PACKAGES = ("mxfp4-linear", "torch", "triton", "triton-rocm", "vllm", "amd-aiter")
 
 
 class _Case(NamedTuple):
@@ -62,7 +61,7 @@ class Report:
     device: str
     family: str
     versions: dict[str, str]
-    unavailable: list[str]  # paths that are not installed, or that failed the check at load
+    unavailable: list[str]  # what is not installed, is switched off or failed the check at load
     results: list[Result]
 
 
@@ -70,11 +69,14 @@ def selftest(
     device: torch.device | str,
     activations: tuple[str, ...] = ACTIVATIONS,
     progress: Progress = silent,
+    tiles: bool = True,
 ) -> Report:
+    """With `tiles`, each tile, producer and transform of a GPU runs too, which takes minutes."""
     device = torch.device(device)
     family = backends.detect(device)
     backend = backends.backend_of(family)
-    name, versions = device_name(device), _versions()  # now: a fault can leave the GPU unusable
+    # Now, because a fault can leave the GPU unusable.
+    name, versions = device_name(device), installed_versions()
     cases = [
         (each, case) for each in activations for case in (*_EVERY_PATH, *_AS_PLANNED, _EXPERTS)
     ]
@@ -89,9 +91,31 @@ def selftest(
             if case is _EVERY_PATH[0] and failed_at_load:
                 error = f"failed and replaced: {', '.join(sorted(failed_at_load))}"
                 results.append(Result("the check at load", each, case.shape, error))
-    progress("testing", len(cases), len(cases))
+        progress("testing", len(cases), len(cases))
+        for each in activations if tiles and family.name != "cpu" else ():
+            results += _of_kernels(selftest_kernels.checks(family, device, each), each, progress)
     ok = not any(result.error for result in results)
     return Report(ok, name, family.name, versions, sorted(unavailable), results)
+
+
+def _of_kernels(
+    checks: list[selftest_kernels.Check], activations: str, progress: Progress
+) -> Iterator[Result]:
+    from mxfp4_linear.backends.launch import compile_in_parallel  # imports Triton
+
+    stage = f"tiles for {activations}"
+    progress(stage, 0, len(checks))
+    with compile_in_parallel():
+        for check in checks:
+            with contextlib.suppress(Exception):  # the check meets it again, and reports it
+                check.fault()
+    for done, check in enumerate(checks, 1):
+        try:
+            fault = check.fault()
+        except Exception as error:  # the report must come out, whatever the device does
+            fault = f"{type(error).__name__}: {error}"
+        yield Result(check.name, activations, check.shape, fault)
+        progress(stage, done, len(checks))
 
 
 def _results(case: _Case, device: torch.device, activations: str) -> Iterator[Result]:
@@ -159,11 +183,3 @@ def _experts_checks(tokens: RoutedTokens) -> Iterator[tuple[str, Callable[[], No
     yield name, check_replay
     for plan in best_of_each_path(tokens.problem, workload.family):
         yield f"{name}, {plan.path}", partial(check_plan, plan)
-
-
-def _versions() -> dict[str, str]:
-    installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
-    versions = {name: package.version for name, package in installed.items() if package}
-    toolkits = {"cuda": torch.version.cuda, "rocm": torch.version.hip}
-    versions |= {name: version for name, version in toolkits.items() if version}
-    return versions | {"python": platform.python_version(), "system": platform.platform()}

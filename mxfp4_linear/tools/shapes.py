@@ -20,8 +20,10 @@ class Shape(NamedTuple):
     n: int
     k: int
 
-    def problem(self, activations: str, unavailable: frozenset[str] = frozenset()) -> Problem:
-        return Problem(*self, activations, unavailable=unavailable)
+    def problem(
+        self, activations: str, unavailable: frozenset[str] = frozenset(), units: int = 0
+    ) -> Problem:
+        return Problem(*self, activations, unavailable=unavailable, compute_units=units)
 
 
 class ExpertsShape(NamedTuple):
@@ -37,11 +39,11 @@ class ExpertsShape(NamedTuple):
         return self[1:]
 
     def problem(
-        self, activations: str, unavailable: frozenset[str] = frozenset()
+        self, activations: str, unavailable: frozenset[str] = frozenset(), units: int = 0
     ) -> ExpertsProblem:
         routing = Routing(self.top_k, self.experts, self.experts)
         sizes = self.m, routing, self.hidden, self.intermediate
-        return ExpertsProblem(*sizes, activations, unavailable=unavailable)
+        return ExpertsProblem(*sizes, activations, unavailable=unavailable, compute_units=units)
 
 
 HEADINGS = {Shape: ("M", "N", "K"), ExpertsShape: ("M", "E", "top k", "H", "I")}

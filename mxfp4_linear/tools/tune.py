@@ -3,23 +3,21 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
 from mxfp4_linear import backends, planning
-from mxfp4_linear.planning import Plan, devices, tables
+from mxfp4_linear.planning import devices
 from mxfp4_linear.planning import experts as experts_planning
 from mxfp4_linear.planning.devices import Family
-from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
-from mxfp4_linear.planning.tables import Entry, ExpertsEntry, Table
+from mxfp4_linear.planning.experts_problem import ExpertsProblem
+from mxfp4_linear.planning.tables import Entry, ExpertsEntry
+from mxfp4_linear.tools import table_file
 from mxfp4_linear.tools.shapes import ExpertsShape, Shape
 from mxfp4_linear.tools.trials import AnyPlan, AnyProblem, Outcome, Trials
-from weight_tools.codec import ACTIVATIONS
-from weight_tools.durable import write_whole
 from weight_tools.progress import Progress, silent
 
 _FINALISTS = 3
@@ -61,36 +59,53 @@ def tune(
     if family.name == "cpu":
         raise ValueError("the CPU kernel has nothing to tune: run this on a GPU")
     activations = devices.resolve_activations(activations, family)
-    table = _update(output, family, None)
+    table = table_file.extend(output, family, [])
     known: list[Entry | ExpertsEntry] = [*table.entries, *table.experts]
-    unavailable = backends.backend_of(family).unavailable(device, activations)
+    missing = [s for s in shapes if not any(_covers(entry, s, activations) for entry in known)]
+    results: list[Tuned] = []
+    for result in race(missing, device, activations, candidates, jobs, progress, worker_setup):
+        if plan := result.plan:
+            microseconds = result.trials[plan].microseconds or 0
+            entry = table_file.timed_entry(result.shape, activations, plan, microseconds, family)
+            table_file.extend(output, family, [entry])
+        results.append(result)
+    return results
+
+
+def race(
+    shapes: Iterable[Shape | ExpertsShape],
+    device: torch.device,
+    activations: str,
+    candidates: int = 12,
+    jobs: int | None = None,
+    progress: Progress = silent,
+    worker_setup: Callable[[], None] | None = None,
+) -> Iterator[Tuned]:
+    """Time the `shortlist` of each distinct shape."""
+    family = backends.detect(device)
+    backend = backends.backend_of(family)
+    machine = backend.unavailable(device, activations), backend.compute_units(device)
     problems = {
-        shape: shape.problem(activations, unavailable)
+        shape: shape.problem(activations, *machine)
         for shape in sorted(set(shapes), key=lambda shape: (shape[1:], shape.m))
-        if not any(_covers(entry, shape, activations) for entry in known)
     }
     if not problems:
-        return []
+        return
     shortlists = {shape: shortlist(each, family, candidates) for shape, each in problems.items()}
-    results: list[Tuned] = []
     with Trials(device, jobs or min(os.cpu_count() or 1, _MAX_JOBS), worker_setup) as trials:
         for shape, plans in shortlists.items():
             for plan in plans:
                 trials.compile_soon(problems[shape], plan)
         progress("tuning", 0, len(problems))
-        for shape, plans in shortlists.items():
-            result = _race(trials, shape, problems[shape], plans)
-            if result.plan:
-                _update(output, family, _entry(result, result.plan, family, activations))
-            results.append(result)
-            progress("tuning", len(results), len(problems))
-    return results
+        for done, (shape, plans) in enumerate(shortlists.items(), 1):
+            yield _race(trials, shape, problems[shape], plans)
+            progress("tuning", done, len(problems))
 
 
 def shortlist(problem: AnyProblem, family: Family, count: int) -> Sequence[AnyPlan]:
     """The model's choice, then its best of every kind, then its next best on varied tiles."""
     if isinstance(problem, ExpertsProblem):
-        return [*_varied_experts(problem, family)][:count]
+        return experts_planning.varied_plans(problem, family)[:count]
     cost = planning.planner(family).cost
     ranking = [plan for plan in planning.ranked(problem, family) if cost(problem, plan) < math.inf]
     tiles: Counter[tuple[object, ...]] = Counter()
@@ -101,16 +116,6 @@ def shortlist(problem: AnyProblem, family: Family, count: int) -> Sequence[AnyPl
         if tiles[tile] <= _PLANS_PER_TILE:
             varied.append(plan)
     return [*dict.fromkeys([*planning.best_of_each_kind(ranking), *varied])][:count]
-
-
-def _varied_experts(problem: ExpertsProblem, family: Family) -> dict[ExpertsPlan, None]:
-    """The best of each path, and then each next plan that has a tile not tried so far."""
-    plans = dict.fromkeys(experts_planning.best_of_each_path(problem, family))
-    for plan in experts_planning.costs(problem, family):
-        same_path = [other for other in plans if other.path == plan.path]
-        if all(plan.up != o.up for o in same_path) or all(plan.down != o.down for o in same_path):
-            plans[plan] = None
-    return plans
 
 
 def _race(
@@ -125,35 +130,5 @@ def _race(
     return result
 
 
-def _entry(result: Tuned, plan: AnyPlan, family: Family, activations: str) -> Entry | ExpertsEntry:
-    m, kind = result.shape.m, Entry if isinstance(plan, Plan) else ExpertsEntry
-    first = 1 + max((top for top in planning.BUCKETS if top < m), default=0)
-    return kind.model_validate({
-        **result.shape._asdict(), "m": (first, m), "plan": plan, "evidence": "timed",
-        "activations": ACTIVATIONS if family.has_one_gemm else (activations,),
-        "microseconds": round(result.trials[plan].microseconds or 0, 2),
-    })  # fmt: skip
-
-
 def _covers(entry: Entry | ExpertsEntry, shape: Shape | ExpertsShape, activations: str) -> bool:
     return entry.sizes == shape[1:] and entry.covers(shape.m, activations)
-
-
-def _update(path: Path, family: Family, entry: Entry | ExpertsEntry | None) -> Table:
-    """Read, extend and replace the table under a lock, so that other runs lose nothing."""
-    path = path.resolve()
-    with FileLock(path.with_name(f".{path.name}.lock")):
-        empty = Table(format_version=tables.FORMAT_VERSION, device=family.name, entries=[])
-        table = tables.read_table(path) if path.exists() else empty
-        if table.device != family.name:
-            raise ValueError(
-                f"{path} is tuned for {table.device}, and this device is {family.name}: "
-                "name another file with --output"
-            )
-        if entry:
-            section = "entries" if isinstance(entry, Entry) else "experts"
-            same = entry.sizes, entry.m, entry.activations
-            others = [e for e in getattr(table, section) if (e.sizes, e.m, e.activations) != same]
-            table = table.model_copy(update={section: [*others, entry]})
-            write_whole(path, table.to_json().encode(), path.with_name(f".{path.name}.draft"))
-    return table

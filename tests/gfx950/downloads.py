@@ -18,7 +18,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "mxfp4-linear", "tests")
+_USUAL = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "mxfp4-linear", "tests")
+# The tests move XDG_CACHE_HOME, and the programs that they start must not fetch all of it again.
+CACHE = Path(os.environ.setdefault("MXFP4_TEST_DOWNLOADS", str(_USUAL)))
 OLDEST_TRITON = "3.6.0"
 # This wheel's ASM files equal those of ROCm/aiter at e4048607a535. Its publisher is unconfirmed,
 # so it is checked against a hash and unzipped, never installed.

@@ -42,7 +42,8 @@ def test_weights_that_end_a_byte_early(gpu):
 def test_dropped_synchronization(gpu, plan, pattern):
     layer = CASE.layer()
     gpu.tamper = dropping(pattern, where=lambda launch: launch.is_gemm)
-    with pytest.raises(Fault, match="two schedules"):
+    # A register that a late load lands in may by then hold an address.
+    with pytest.raises(Fault, match=r"two schedules|read of bytes"):
         wrong(layer, plan)
 
 
@@ -55,15 +56,15 @@ def test_a_wrong_scale_index(gpu, plan):
 
 def test_the_activations_nibbles_in_the_wrong_order(gpu):
     case = Case(19, 160, 1024, dtype="float32")
-    layer = case.layer()
-    assert case.wrong(case.run(layer, FORMS[0]), FORMS[0].path) == 0
+    layer, plan = case.layer(), plans.decode()
+    assert case.wrong(case.run(layer, plan), plan.path) == 0
     gpu.tamper = rewriting(r"(pk_fp4_f32 \w+), (\w+), (\w+)", r"\1, \3, \2")
-    assert case.wrong(case.run(layer, FORMS[0]), FORMS[0].path) > case.m * case.n // 2
+    assert case.wrong(case.run(layer, plan), plan.path) > case.m * case.n // 2
 
 
 def test_results_that_are_never_stored_read_as_nan(gpu):
     layer = CASE.layer()
-    gpu.tamper = dropping("buffer_store")
+    gpu.tamper = dropping("(buffer|global)_store")
     assert CASE.run(layer, FORMS[0]).isnan().all()
 
 

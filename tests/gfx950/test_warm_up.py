@@ -7,6 +7,7 @@ import torch
 import triton
 
 import mxfp4_linear
+from benchmarks import amd_coverage
 from mxfp4_linear import fused, row_reference, warming
 from mxfp4_linear.planning import experts as experts_planning
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, PREFILL
@@ -66,6 +67,25 @@ def test_sound_kernels_pass_in_silence_and_traffic_meets_no_other(notices, arch,
             fused.linear(x, x, x[0], None, 1e-5, "rms_norm", *layer.packed.flatten())
         assert kernels(gpu.launches) <= verified
     assert not warnings(notices)
+
+
+@pytest.mark.parametrize(
+    ("model", "activations", "is_fitted"),
+    [
+        ("llama-8b", "mxfp4", True),
+        slow("llama-70b-on-8", "mxfp8", False),
+        slow("gpt-oss-20b", "bf16", False),
+    ],
+)
+def test_all_that_a_real_model_can_reach_is_checked_before_traffic(model, activations, is_fitted):
+    reached, checked = amd_coverage.coverage(model, activations, is_fitted)
+    assert len(reached) > 40 and reached <= checked
+
+
+def test_kernels_that_only_more_tokens_reach_count_as_unchecked(monkeypatch):
+    monkeypatch.setattr("benchmarks.verifying.MAX_TOKENS", 1)
+    reached, checked = amd_coverage.coverage("llama-70b-on-8", "bf16", tokens=(1, 300))
+    assert reached & checked and reached - checked
 
 
 @pytest.mark.parametrize("m", [3, slow(40)])

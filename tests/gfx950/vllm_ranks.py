@@ -70,7 +70,7 @@ def run_rank(folder, rank):
                 gpu.launches.clear()
                 y, _ = layer(x[:m])
                 (gemm,) = (launch for launch in gpu.launches if launch.is_gemm)
-                path = {True: DECODE, False: PREFILL, None: ASM}[gemm.constants.get("DECODE")]
+                path = {"decode_kernel": DECODE, "prefill_kernel": PREFILL}.get(gemm.name, ASM)
                 results.append([build.__name__, list(layer.codes.shape), path, case.wrong(y, path)])
     return results
 

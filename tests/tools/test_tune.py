@@ -70,12 +70,13 @@ WRITER = """
 import sys
 from pathlib import Path
 from mxfp4_linear.planning import Plan, devices
-from mxfp4_linear.tools import tune
+from mxfp4_linear.tools import shapes, table_file
 family = devices.family_named("sm90")
 print(flush=True), input()
 for n in range(1, 41):
-    result = tune.Tuned(tune.Shape(1, n, int(sys.argv[2])), {Plan("x"): tune.Outcome(1.0)})
-    tune._update(Path(sys.argv[1]), family, tune._entry(result, Plan("x"), family, "bf16"))
+    shape = shapes.Shape(1, n, int(sys.argv[2]))
+    entry = table_file.timed_entry(shape, "bf16", Plan("x"), 1.0, family)
+    table_file.extend(Path(sys.argv[1]), family, [entry])
 """
 
 

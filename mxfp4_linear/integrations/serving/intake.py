@@ -45,6 +45,8 @@ class Intake:
         self.device, self._logger = device, logger
         if options.table is not None:
             ops.use_table(options.table)
+        if options.disable:
+            ops.disable(*options.disable)
         with torch.device("cpu"):
             self.model = served_map(checkpoint, generates)
         if self.model.why_guessed:

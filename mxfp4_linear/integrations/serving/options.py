@@ -25,13 +25,14 @@ class Options(BaseModel):
     experts: Literal["ours", "vllm", "sglang"] = "ours"
     table: str | None = None
     fuse: bool = True
+    disable: tuple[str, ...] = ()
 
     @field_validator("activations", mode="before")
     @classmethod
     def _by_any_name(cls, value: Any) -> Any:
         return auto.BY_BITS.get(value.lower(), value) if isinstance(value, str) else value
 
-    @field_validator("ignore", mode="before")
+    @field_validator("ignore", "disable", mode="before")
     @classmethod
     def _one_pattern_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value

@@ -79,6 +79,16 @@ def best_of_each_path(problem: ExpertsProblem, family: Family) -> list[ExpertsPl
     return [*best.values()]
 
 
+def varied_plans(problem: ExpertsProblem, family: Family) -> list[ExpertsPlan]:
+    """The best of each path, and then each next plan that has a tile not met so far."""
+    plans = dict.fromkeys(best_of_each_path(problem, family))
+    for plan in costs(problem, family):
+        same_path = [other for other in plans if other.path == plan.path]
+        if all(plan.up != o.up for o in same_path) or all(plan.down != o.down for o in same_path):
+            plans[plan] = None
+    return [*plans]
+
+
 def distinct_calls(problem: ExpertsProblem, family: Family) -> list[int]:
     """Token counts that between them need every kernel that 1 to `problem.m` tokens can."""
     entries = tables.in_force().experts_entries(family, problem)

@@ -52,6 +52,10 @@ def candidates(problem: Problem) -> Iterator[Plan]:
                     yield plan
 
 
+def every_tile() -> list[Plan]:
+    return [replace(tile, stages=STAGES[tile.path][0]) for tile in TILES]
+
+
 def allows(problem: Problem, plan: Plan) -> bool:
     if replace(plan, split_k=1, stages=0) not in _TILE_SET or plan.path in problem.unavailable:
         return False
