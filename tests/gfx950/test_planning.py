@@ -9,7 +9,7 @@ import pytest
 from benchmarks import fit_asm_model
 from mxfp4_linear import planning, use_table
 from mxfp4_linear.planning import Problem, gfx950, tables
-from mxfp4_linear.planning.amd import asm_fit, gemms
+from mxfp4_linear.planning.amd import asm_fit, cost, gemms
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, PREFILL
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950 import plans, shapes
@@ -58,6 +58,13 @@ def test_up_to_four_tokens_take_one_launch(activations, layers):
         chosen = [plan(m, n, k, activations=activations) for n, k in layers]
         single = [each.split_k == 1 and (each.fused or activations == "bf16") for each in chosen]
         assert sum(single) >= 0.9 * len(layers)
+
+
+@pytest.mark.parametrize(("cause", "is_split"), [("TRIP", True), ("LAUNCH", False)])
+def test_dearer_trips_favour_a_split_and_dearer_launches_do_not(monkeypatch, cause, is_split):
+    monkeypatch.setattr(cost, cause, 1000)
+    first = planning.ranked(Problem(16, 512, 32768, "bf16"), MI355X)[0]
+    assert (first.split_k > 1) == is_split
 
 
 def test_the_number_of_compute_units_comes_from_the_device():

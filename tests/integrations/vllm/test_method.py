@@ -177,6 +177,7 @@ def poisoned(name, weight):
     [
         ({}, {"activation": "bf16"}, "did you mean 'activations'"),
         ({}, {"table": "no-such-table.json"}, "no-such-table.json"),
+        ({}, {"disable": "aitr"}, "cannot switch off 'aitr'"),
         (
             {"store": poisoned, "layers": ".*1.mlp.up_proj"},
             {},
