@@ -1,5 +1,6 @@
 """Loads any supported checkpoint in MXFP4: `MXFP4LinearConfig`, and `load_model` on top of it."""
 
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -89,10 +90,15 @@ def load_model(
         if not keywords.get("trust_remote_code"):
             raise
         keywords |= {"dtype": dtype, "quantization_config": config}
-        return AutoModelForCausalLM.from_pretrained(checkpoint.files.folder, **keywords)
-    layout.ledger.require_balance()
-    assembly = Assembly(layout, layout, config.choices, progress)
-    return from_skeleton(assembly, dtype, config, **keywords)
+        loaded = AutoModelForCausalLM.from_pretrained(checkpoint.files.folder, **keywords)
+    else:
+        layout.ledger.require_balance()
+        assembly = Assembly(layout, layout, config.choices, progress)
+        loaded = from_skeleton(assembly, dtype, config, **keywords)
+    # PEFT publishes this name with an adapter, so it may not be the cache's path.
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
+    return loaded
 
 
 def _open(files: Sequence[str]) -> Checkpoint:

@@ -121,12 +121,9 @@ def from_skeleton(
     token = _prepared.set(skeleton)
     try:
         with _without_progress_bars():
-            loaded = type(empty).from_pretrained(None, state_dict={}, **keywords)
+            return type(empty).from_pretrained(None, state_dict={}, **keywords)
     finally:
         _prepared.reset(token)
-    model = loaded[0] if isinstance(loaded, tuple) else loaded
-    model.name_or_path = model.config.name_or_path = str(folder)
-    return loaded
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import nn
 
 from mxfp4_linear import MXFP4Linear, load_model, quantize_model
 from mxfp4_linear.tools.convert import convert
-from tests.checkpoints import TOKENS, distance, save, tiny_model, twin
+from tests.checkpoints import TOKENS, distance, save, tiny_checkpoint, tiny_model, twin
 
 
 def lora(targets=("q_proj", "v_proj", "o_proj"), **options):
@@ -79,6 +79,20 @@ def test_quantizing_any_module_leaves_its_adapter_alone():
     model = quantize_model(peft.get_peft_model(nn.Sequential(nn.Linear(64, 64)), lora(["0"])))
     packed = [name for name, m in model.named_modules() if isinstance(m, MXFP4Linear)]
     assert packed == ["base_model.model.0.base_layer"]
+
+
+def test_a_saved_adapter_names_its_base_and_not_the_cache(tmp_path):
+    repository = tmp_path / "cache" / "models--someone--tiny"
+    tiny_checkpoint(repository / "snapshots" / ("a" * 40))
+    model = load_model(
+        "someone/tiny", revision="a" * 40, cache_dir=repository.parent, local_files_only=True
+    )
+    peft.get_peft_model(model, lora()).save_pretrained(
+        tmp_path / "lora", save_embedding_layers=False
+    )
+    for name in "adapter_config.json", "README.md":
+        text = (tmp_path / "lora" / name).read_text()
+        assert "someone/tiny" in text and str(tmp_path) not in text
 
 
 def test_an_adapters_folder_is_named_as_one(tmp_path, adapter):
