@@ -43,7 +43,7 @@ def command(
         console.show_unquantized(result.unquantized)
         console.show(
             f"{'OK' if result.ok else 'NOT OK'}: {console.size(result.weight_bytes_per_gpu)} of "
-            f"weights on each of {tp} x {result.device}"
+            f"weights on each of {tp} x {device}"
         )
     for note in result.notes:
         console.say(f"note: {note}")

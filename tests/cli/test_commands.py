@@ -102,6 +102,7 @@ def test_convert_check_and_eval(run, source, tmp_path):
 
     code, out, _ = run("check", dest, "--device", "h100", "--tp", 2)
     assert code == 0 and re.search(r"model.layers.\*.mlp.gate_up_proj +2 +128 +64 +bf16", out)
+    assert out.endswith(" of weights on each of 2 x h100\n")
     code, out, err = run("check", dest, "--device", "h100", "--tp", 3, "--json")
     assert code == 1 and json.loads(out)["ok"] is False and "sizes that work" in err
 
