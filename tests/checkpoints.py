@@ -228,7 +228,7 @@ def gpt_oss_checkpoint(folder, **settings):
     return rewrite(folder, tensors, quantization_config=quantization), model.float()
 
 
-def fp8_checkpoint(folder, tile):
+def fp8_checkpoint(folder, tile, dtype=torch.float8_e4m3fn):
     """A Llama with one scale for each `tile`: "tensor", "channel" or (rows, columns).
 
     Also returns each layer's bf16 values.
@@ -240,7 +240,7 @@ def fp8_checkpoint(folder, tile):
         rows, columns = {"tensor": (n, k), "channel": (1, k)}.get(tile, tile)
         scales = torch.rand(-(-n // rows), -(-k // columns)) * 0.01 + 0.002
         spread = torch.kron(scales, torch.ones(rows, columns))[:n, :k]
-        tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
+        tensors[name] = (weight / spread).to(dtype)
         values[name.removesuffix(".weight")] = (tensors[name].float() * spread).bfloat16()
         if tile == "tensor":
             tensors[f"{name}_scale"] = scales.reshape(())

@@ -88,8 +88,9 @@ def test_experts_are_ignored_together(tmp_path):
     assert distance(weight_only(tmp_path / "dest"), twin(original, keep=["experts"])) < 1e-4
 
 
-def test_fp8_is_quantized_as_it_loads(tmp_path):
-    source, values = checkpoints.fp8_checkpoint(tmp_path, (48, 48))
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])  # MI300X's own
+def test_fp8_is_quantized_as_it_loads(tmp_path, dtype):
+    source, values = checkpoints.fp8_checkpoint(tmp_path, (48, 48), dtype)
     model = load_model(source, ignore=[DOWN])
     assert torch.equal(model.get_submodule(DOWN).weight, values.pop(DOWN))
     for name, weight in values.items():
