@@ -22,7 +22,11 @@ from mxfp4_linear.planning.experts.hopper_model import Rates, Work
 from mxfp4_linear.tools.shapes import ExpertsShape
 
 FOLDS = 3
-PATHS = ("pair", "token"), ("grouped",)  # the kernels whose constants are fitted together
+PATHS = (
+    ("pair", "token"),
+    ("grouped",),
+    ("grouped_fp8",),
+)  # the kernels whose constants are fitted together
 # What the hardware rules out: memory above 3.35 TB/s, and resources that hinder one another.
 LEAST = {"weight_bytes": 0.2985, "piece_sharpness": 1.0, "sharpness": 1.0}
 
@@ -42,7 +46,7 @@ def read(paths: list[Path]) -> Times:
     times: Times = {}
     for result in (result for path in paths for result in json.loads(path.read_text())):
         shape = ExpertsShape(*result["shape"])
-        problem = shape.problem("bf16")
+        problem = shape.problem(result["activations"])
         for trial in filter(lambda trial: trial["microseconds"], result["trials"]):
             tiles = Plan(**trial["plan"]["up"]), Plan(**trial["plan"]["down"])
             pairs = zip((problem.up, problem.down), tiles, strict=True)
@@ -56,7 +60,7 @@ def fit(times: Times, kernels: tuple[str, ...]) -> dict[str, Rates]:
     cases = [
         (own, np.array([min(t.microseconds for t in trials) / t.microseconds for t in own]) ** 3)
         for trials in times.values()
-        if (own := [trial for trial in trials if trial.gemms[0][0] in kernels])
+        if (own := [trial for trial in trials if any(k in kernels for k, _ in trial.gemms)])
     ]
 
     def rates_of(logs: np.ndarray) -> dict[str, Rates]:
@@ -67,7 +71,9 @@ def fit(times: Times, kernels: tuple[str, ...]) -> dict[str, Rates]:
         rates, found = rates_of(logs), [0.02 * (logs - start)]  # holds what no sample decides
         for trials, closeness in cases:
             # Plans near the best count most, and most of all how they differ from one another.
-            misses = np.log([trial.modelled(rates) / trial.microseconds for trial in trials])
+            misses = np.log(
+                [trial.modelled(model.RATES | rates) / trial.microseconds for trial in trials]
+            )
             found.append(closeness * (misses - 0.6 * np.average(misses, weights=closeness)))
         return np.concatenate(found)
 

@@ -3,13 +3,14 @@
     mxfp4 tune --shape ... --candidates 40 --json > times.json
     python benchmarks/fit_hopper_model.py times.json
 
-Prints RATES for `mxfp4_linear/planning/hopper/model.py`, and how much slower than the best timed
+Rewrites `mxfp4_linear/planning/hopper/rates.json`, and prints how much slower than the best timed
 plan the model's choice is on weight shapes that were left out of a fit.
 """
 
 import argparse
 import json
 import statistics
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from mxfp4_linear.planning.hopper.model import Rates
 FOLDS = 3
 # What the hardware rules out: memory above 3.35 TB/s, and resources that hinder one another.
 LEAST = {"memory_bytes": 0.2985, "step_sharpness": 1.0, "sharpness": 1.0}
+PRIOR_TRIALS = 3  # a kernel's factor is drawn towards 1 as if by so many
 Times = dict[Problem, dict[Plan, float]]
 
 
@@ -29,7 +31,7 @@ def read(paths: list[Path]) -> Times:
     times: Times = {}
     for path in paths:
         for result in json.loads(path.read_text()):
-            problem = Problem(*result["shape"])
+            problem = Problem(*result["shape"], result["activations"])
             for trial in result["trials"]:
                 plan = Plan(**trial["plan"])
                 if trial["microseconds"] and hopper.allows(problem, plan):
@@ -40,7 +42,7 @@ def read(paths: list[Path]) -> Times:
 def fit(times: Times, path: str) -> Rates:
     # Plans near the best count most: it is among them that the model must choose.
     samples = [
-        (problem, plan, time, (min(timed.values()) / time) ** 2)
+        (model.work_of(problem, plan), time, (min(timed.values()) / time) ** 2)
         for problem, timed in times.items()
         for plan, time in timed.items()
         if plan.path == path
@@ -49,7 +51,7 @@ def fit(times: Times, path: str) -> Rates:
 
     def errors(logs: np.ndarray) -> list[float]:
         rates = Rates(*np.exp(logs).tolist())
-        misses = [w * np.log(model.modelled(p, plan, rates) / t) for p, plan, t, w in samples]
+        misses = [w * np.log(model.modelled(work, rates) / t) for work, t, w in samples]
         return [*misses, *(0.02 * (logs - start))]  # holds the constants that no sample decides
 
     lowest = np.log([LEAST.get(name, 1e-6) for name in Rates._fields])
@@ -57,9 +59,36 @@ def fit(times: Times, path: str) -> Rates:
     return Rates(*np.exp(fitted.x).tolist())
 
 
-def regret(timed: dict[Plan, float], problem: Problem, rates: dict[str, Rates]) -> float:
-    chosen = min(timed, key=lambda plan: model.modelled(problem, plan, rates[plan.path]))
-    return timed[chosen] / min(timed.values())
+def fit_all(times: Times) -> tuple[dict[str, Rates], dict[str, float]]:
+    """The rates of each path, and the factor of each kernel."""
+    rates, misses = {path: fit(times, path) for path in model.RATES}, defaultdict(list)
+    for problem, timed in times.items():
+        for plan, time in timed.items():
+            misses[plan.name].append(np.log(time / cost(problem, plan, rates, {})))
+    return rates, {
+        name: float(np.exp(sum(own) / (len(own) + PRIOR_TRIALS))) for name, own in misses.items()
+    }
+
+
+def cost(problem: Problem, plan: Plan, rates: dict[str, Rates], factors: dict[str, float]) -> float:
+    return model.modelled(model.work_of(problem, plan), rates[plan.path]) * factors.get(
+        plan.name, 1
+    )
+
+
+def regret(timed: dict[Plan, float], problem: Problem, *fitted: dict) -> float:
+    return timed[min(timed, key=lambda plan: cost(problem, plan, *fitted))] / min(timed.values())
+
+
+def save(rates: dict[str, Rates], factors: dict[str, float]) -> None:
+    def rounded(constants: dict[str, float]) -> dict[str, float]:
+        return {name: float(f"{value:.4g}") for name, value in constants.items()}
+
+    fitted = {
+        "rates": {path: rounded(own._asdict()) for path, own in rates.items()},
+        "factors": rounded(dict(sorted(factors.items()))),
+    }
+    Path(model.__file__).with_name("rates.json").write_text(json.dumps(fitted, indent=1) + "\n")
 
 
 def main() -> None:
@@ -71,14 +100,12 @@ def main() -> None:
     for fold in range(FOLDS):
         held_out = {p for p in times if (p.n, p.k) in weights[fold::FOLDS]}
         rest = {problem: timed for problem, timed in times.items() if problem not in held_out}
-        rates = {path: fit(rest, path) for path in model.RATES}
-        regrets |= {problem: regret(times[problem], problem, rates) for problem in held_out}
+        fitted = fit_all(rest)
+        regrets |= {problem: regret(times[problem], problem, *fitted) for problem in held_out}
     worst = sorted(regrets, key=regrets.__getitem__)[-5:]
     print(f"{len(times)} cases; mean regret {statistics.geometric_mean(regrets.values()):.3f}")
     print("worst:", *(f"({p.m}, {p.n}, {p.k}) {regrets[p]:.2f}" for p in worst))
-    for path in model.RATES:
-        constants = ", ".join(f"{k}={v:.3g}" for k, v in fit(times, path)._asdict().items())
-        print(f"{path}: Rates({constants})")
+    save(*fit_all(times))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def main() -> bool:
     residual, weight, inputs = torch.randn_like(x), x[0].clone(), cold_copies(x, x.nbytes, x.device)
 
     def microseconds(run):
-        return Replay(run, inputs, least_calls=8).microseconds()
+        return Replay(run, inputs, least_calls=8, back_to_back=True).microseconds()
 
     copy_rate = 2 * x.nbytes / microseconds(torch.clone)
     print(f"{torch.cuda.get_device_name()}: a copy moves {copy_rate / 1e6:.2f} TB/s")

@@ -19,7 +19,7 @@ DEVICE = torch.device("cuda")
 
 def compare(*contenders: tuple[Callable[[Any], Tensor], Sequence[Any]]) -> list[float]:
     """Median microseconds of each, timed in turns."""
-    replays = [Replay(run, copies) for run, copies in contenders]
+    replays = [Replay(run, copies, back_to_back=True) for run, copies in contenders]
     turns = [[replay.microseconds() for replay in replays] for _ in range(TURNS)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 

@@ -22,6 +22,7 @@ import torch
 from benchmarks import random_checkpoints
 from mxfp4_linear.integrations.transformers.fitting import fit_checkpoint
 from mxfp4_linear.integrations.transformers.mapping import open_map
+from mxfp4_linear.tools.timing import graph_seconds
 from tests.integrations.vllm.host import Host
 
 PROMPT_TOKENS = 2048
@@ -53,6 +54,12 @@ CASES = {
     "gpt-oss-20b": Case("gpt-oss-20b", "gpt-oss", {"stock": STOCK, "ours": {}}, targets(1.25, 1.1)),
     "qwen3-30b": Case(
         "qwen3-30b", "compressed-tensors", {"stock": STOCK, "ours": {}}, targets(1.25, 1.1)
+    ),
+    "prefill": Case(
+        "llama-8b",
+        None,
+        {"bf16": STOCK, "ours": {"options": {"activations": "mxfp8"}}},
+        {"TTFT ms": 1.2},
     ),
     "fitted": Case(
         "llama-8b",
@@ -102,16 +109,11 @@ def graph_milliseconds(llm, batch, replays=200):
     with patch.object(graph_type, "replay", autospec=True, side_effect=graph_type.replay) as replay:
         generate(llm, batch, 32, 16)
     graph = statistics.mode(call.args[0] for call in replay.call_args_list)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(replays):
-        graph.replay()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3 / replays
+    return 1e3 * graph_seconds(graph, replays)
 
 
 def outputs_match(hosts, is_rounding):
-    """Two ways of rounding activations differ by design, so they need only beat the control."""
+    """Two ways of rounding differ by design, so they need only beat the control."""
     (baseline, expected), *others = [(n, host.run(log_probabilities)) for n, host in hosts.items()]
     met = True
     for name, own in others:
@@ -189,7 +191,7 @@ def main():
         for host in hosts.values():
             stack.callback(host.close)
         random_checkpoints.write(checkpoint := scratch / "model", settings, case.format, device)
-        met = case.format is not None or fit_is_fast_enough(checkpoint, device)
+        met = arguments.case != "fitted" or fit_is_fast_enough(checkpoint, device)
         torch.cuda.empty_cache()
         list(pool.map(lambda n: hosts[n].start(checkpoint, **engine, **contenders[n]), hosts))
         met &= rehearse or memory_fits(hosts)

@@ -55,10 +55,13 @@ def aligned(tensor: Tensor) -> Tensor:
 def autocast(x: Tensor) -> Tensor:
     """`x` as nn.Linear would take it under torch.autocast."""
     kind = x.device.type
-    is_cast = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
-    if is_cast and torch.is_autocast_enabled(kind):
+    if kind != "meta" and torch.is_autocast_enabled(kind) and _is_cast(x):
         return x.to(torch.get_autocast_dtype(kind))
     return x
+
+
+def _is_cast(x: Tensor) -> bool:
+    return x.is_floating_point() and x.dtype != torch.float64
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -133,9 +133,7 @@ class MXFP4Experts(PackedModule):
         An id that names no expert, such as -1, adds nothing. With `expert_map`, an id names that
         entry of it, which holds the expert's place in this module or -1.
         """
-        if torch._C._is_any_autocast_enabled():
-            x = calls.autocast(x)
-        return experts_op.experts(x, ids, weights, self.packed, expert_map)
+        return experts_op.experts(calls.autocast(x), ids, weights, self.packed, expert_map)
 
     def quantized_weights(self) -> tuple[MXFP4Tensor, MXFP4Tensor]:
         """(up, down) in plain MXFP4, whatever their layout in memory."""

@@ -17,7 +17,8 @@ from mxfp4_linear.packed import LayerSpec, PackedExperts, Route, Signature
 from mxfp4_linear.planning import devices
 from mxfp4_linear.planning import experts as planning
 from mxfp4_linear.planning.experts_problem import ExpertsProblem, Routing
-from mxfp4_linear.registration import define_op, is_unobserved
+from mxfp4_linear.registration import define_op
+from mxfp4_linear.shortcuts import is_unobserved
 from weight_tools.transforms import block_size
 
 _INDEX_DTYPES = torch.int32, torch.int64
@@ -43,7 +44,7 @@ def experts(
     if (x.requires_grad or weights.requires_grad) and torch.is_grad_enabled():
         operands = x, ids, weights, expert_map, *packed_experts.flatten()
         y = gradients.Experts.apply(_experts_op, *operands)
-    elif is_unobserved(x) and x.is_cuda:
+    elif x.is_cuda and is_unobserved(x):
         y = _run(x, Route(ids, weights, expert_map), packed_experts)
     else:
         y = _experts_op(x, ids, weights, expert_map, *packed_experts.flatten())
@@ -116,7 +117,7 @@ def _problem(
         (first, second),
         outline.weights_on_input,
         up.batch_invariant,
-        backend.unavailable(outline.device, up.activations),
+        backend.unavailable(outline.device, up.activations) | up.unavailable | down.unavailable,
         backend.compute_units(outline.device),
     )
 
@@ -166,7 +167,7 @@ def _prepare(
     gpu = device.index if device.type == "cuda" else None
 
     def forward(x: Tensor, route: Route, packed_experts: PackedExperts) -> Tensor:
-        if gpu is not None and gpu != torch._C._cuda_getDevice():
+        if gpu is not None and gpu != torch.cuda.current_device():
             with torch.cuda.device(gpu):
                 return forward(x, route, packed_experts)
         y = new_output(x)

@@ -116,9 +116,7 @@ class MXFP4Linear(PackedModule, nn.Linear):
             super().__setattr__(name, value)
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch._C._is_any_autocast_enabled():
-            x = calls.autocast(x)
-        return ops.linear(x, self.packed)
+        return ops.linear(calls.autocast(x), self.packed)
 
     def dequantize(self) -> Tensor:
         """The fp32 [N, K] weight that the layer multiplies by."""

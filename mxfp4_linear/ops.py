@@ -16,7 +16,8 @@ from mxfp4_linear.backends.memory import allocator
 from mxfp4_linear.calls import signature
 from mxfp4_linear.packed import LayerSpec, PackedWeight, Signature
 from mxfp4_linear.planning import Problem, devices, tables
-from mxfp4_linear.registration import define_op, is_unobserved
+from mxfp4_linear.registration import define_op
+from mxfp4_linear.shortcuts import is_unobserved
 from weight_tools.transforms import block_size
 
 _ROW_STEP = 256
@@ -28,7 +29,7 @@ def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     is_trained = x.requires_grad or (weight.bias is not None and weight.bias.requires_grad)
     if is_trained and torch.is_grad_enabled():
         y = gradients.Linear.apply(_linear_op, x, *weight.flatten())
-    elif is_unobserved(x) and x.is_cuda:
+    elif x.is_cuda and is_unobserved(x):
         y = _run(x, weight)
     else:
         y = _linear_op(x, *weight.flatten())
@@ -77,7 +78,7 @@ def problem_of(
         None if bias is None else calls.dtype_name(bias.dtype),
         0 if transform is None else block_size(transform, spec.k),
         spec.batch_invariant,
-        backend.unavailable(device, spec.activations),
+        backend.unavailable(device, spec.activations) | spec.unavailable,
         backend.compute_units(device),
     )
 
@@ -128,7 +129,7 @@ def _prepare(
     gpu = device.index if device.type == "cuda" else None
 
     def forward(x: Tensor, weight: PackedWeight) -> Tensor:
-        if gpu is not None and gpu != torch._C._cuda_getDevice():
+        if gpu is not None and gpu != torch.cuda.current_device():
             with torch.cuda.device(gpu):
                 return forward(x, weight)
         y = new_output(x)

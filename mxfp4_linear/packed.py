@@ -21,6 +21,11 @@ class LayerSpec:
     family: str  # whose layout the tensors are in
     activations: str  # never "auto"
     batch_invariant: bool
+    unfit_for: str = ""  # a path that would be inexact on these values
+
+    @property
+    def unavailable(self) -> frozenset[str]:
+        return frozenset([self.unfit_for] if self.unfit_for else [])
 
     @property
     def target(self) -> devices.Family:
@@ -39,13 +44,13 @@ class PackedWeight(NamedTuple):
     def flatten(self) -> tuple[object, ...]:
         """The arguments that stand for it in a torch op, as `SCHEMA` names them."""
         spec = self.spec
-        layer = spec.n, spec.k, spec.family, spec.activations, spec.batch_invariant
+        layer = spec.n, spec.k, spec.family, spec.activations, spec.batch_invariant, spec.unfit_for
         return self.codes, self.scales, self.bias, self.transform, *layer
 
 
 SCHEMA = (
     "Tensor codes, Tensor scales, Tensor? bias, Tensor? transform, int n, int k, "
-    "str family, str activations, bool batch_invariant"
+    "str family, str activations, bool batch_invariant, str unfit_for"
 )
 
 

@@ -1,6 +1,7 @@
 """Putting a plain MXFP4 weight into its device's layout, and taking it out again."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ def pack(q: MXFP4Tensor, activations: str = "auto", batch_invariant: bool = Fals
     require_weight_shape(n, k)
     family, resolved = _destination(activations, q)
     spec = LayerSpec(n, k, family.name, resolved, batch_invariant)
-    return PackedWeight(*family.layout.shuffle(q), None, None, spec)
+    return _packed(*family.layout.shuffle(q), spec)
 
 
 def unpack(weight: PackedWeight) -> MXFP4Tensor:
@@ -65,7 +66,7 @@ def pack_experts(
             return family.layout.shuffle(MXFP4Tensor(codes, scales, torch.Size((len(codes), n, k))))
 
         spec = LayerSpec(n, k, family.name, resolved, batch_invariant)
-        return PackedWeight(*in_pieces(shuffle, q.shape), None, None, spec)
+        return _packed(*in_pieces(shuffle, q.shape), spec)
 
     return PackedExperts(
         pack_stack(up, nonlinearity.packed_rows(intermediate), hidden, nonlinearity.is_gated),
@@ -133,6 +134,13 @@ def in_pieces(
         part = slice(start, start + step)
         codes[part], scales[part] = make(part) if start else first
     return codes, scales
+
+
+def _packed(codes: Tensor, scales: Tensor, spec: LayerSpec) -> PackedWeight:
+    if not scales.is_meta and (unfit := backends.backend_of(spec.target).unfit_path(scales, spec)):
+        warn_once(f"a weight of N={spec.n}, K={spec.k} does without {unfit[0]}: {unfit[1]}")
+        spec = replace(spec, unfit_for=unfit[0])
+    return PackedWeight(codes, scales, None, None, spec)
 
 
 def _destination(activations: str, *weights: MXFP4Tensor) -> tuple[devices.Family, str]:

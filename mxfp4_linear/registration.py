@@ -25,22 +25,6 @@ def define_op(
     return getattr(namespace, name).default
 
 
-def is_unobserved(x: Tensor) -> bool:
-    """Whether no compiler, tracer, profiler, mode or subclass would see an op on `x`.
-
-    Then its implementation may be called directly, which spares the host some 6 microseconds.
-    """
-    return not (
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-    )
-
-
 def _refuse_backward(gradient: Tensor, like: Tensor) -> Tensor:
     raise RuntimeError(
         "this op of mxfp4_linear is for inference and has no backward pass: detach its output"

@@ -127,6 +127,7 @@ class Case:
         return ~((low <= found) & (found <= high))
 
     def _range(self, x, ids, weights, expert_map):
+        summing = oracle.summing_error(x, self.activations, ids.numel(), self.intermediate)
         x = oracle.numbers(x).reshape(-1, self.hidden)
         ids, weights = (oracle.numbers(t).reshape(-1, self.top_k) for t in (ids, weights))
         if self.weights_on_input:
@@ -136,14 +137,15 @@ class Case:
         for name, expert in enumerate(places):
             tokens, slots = np.nonzero(ids == name)
             if len(tokens) and 0 <= expert < self.experts:
-                terms = np.stack(self._expert(expert, x[tokens])) * weights[tokens, slots, None]
+                terms = np.stack(self._expert(expert, x[tokens], summing))
+                terms *= weights[tokens, slots, None]
                 np.add.at(low, tokens, terms.min(0))
                 np.add.at(high, tokens, terms.max(0))
                 np.add.at(size, tokens, np.abs(terms).max(0))
         slack = self.top_k * 2.0**-24 * size
         return self._round(low - slack), self._round(high + slack)
 
-    def _expert(self, expert, x):
+    def _expert(self, expert, x, summing):
         """The least and the most that each value of d can be."""
         up_bias, down_bias = (0 if b is None else oracle.numbers(b[expert]) for b in self.biases)
         x, _ = self._operand(x, 0 * x)
@@ -153,7 +155,6 @@ class Case:
         h, doubt = self._operand(*self._around(self._round, h, doubt))
         w = self.weight(1, expert)
         d = h @ w.T + down_bias
-        summing = (4 + self.intermediate**0.5) * 2.0**-24
         slack = (doubt + summing * np.abs(h)) @ np.abs(w).T + 2.0**-24 * np.abs(d)
         return self._round(d - slack), self._round(d + slack)
 

@@ -40,13 +40,21 @@ def transformed(x, matrices):
     return x @ whole.numpy().T
 
 
+def summing_error(x, activations, rows, k):
+    """As a share of the sum of the products' magnitudes: fp32's, or that of Hopper's FP8 cores."""
+    is_hopper = x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability()[0] == 9
+    return (4 + k**0.5) * 2.0**-24 + 2.0**-11 * (is_hopper and activations != "bf16" and rows > 128)
+
+
 def assert_linear(y, x, weight, bias=None, activations="bf16", transform=None):
-    """`y` is the product with the float64 `weight`, up to fp32 sums and one rounding."""
+    """`y` is the product with the float64 `weight`, up to its sums and one rounding."""
     if transform is not None:
         x = torch.from_numpy(transformed(x, transform)).float().to(x.dtype)
     inputs = {"bf16": np.asarray, "mxfp4": mxfp4, "mxfp8": mxfp8}[activations](numbers(x))
     expected = inputs @ weight.T + (0 if bias is None else numbers(bias))
-    summing = (4 + x.shape[-1] ** 0.5) * 2.0**-24 * (np.abs(inputs) @ np.abs(weight).T)
+    summing = summing_error(x, activations, x.shape[:-1].numel(), x.shape[-1]) * (
+        np.abs(inputs) @ np.abs(weight).T
+    )
     limits = torch.finfo(x.dtype)
     allowed = summing + limits.eps / 2 * (np.abs(expected) + summing + limits.smallest_normal)
     assert (y.dtype, y.shape) == (x.dtype, expected.shape)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mxfp4_linear import backends, calls, ops
 from mxfp4_linear.planning import devices
-from mxfp4_linear.registration import is_unobserved
+from mxfp4_linear.shortcuts import is_unobserved
 from mxfp4_linear.tools.workload import Workload
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mxfp4_linear.backends import withheld
-from mxfp4_linear.packed import PackedExperts, PackedWeight, Route
+from mxfp4_linear.packed import LayerSpec, PackedExperts, PackedWeight, Route
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from weight_tools.codec import MXFP4Tensor
@@ -29,7 +29,7 @@ EVERY_PATH = "every path"  # in `unavailable`: weights go to the portable kernel
 class Feed:
     """A GEMM that takes activations ready made, so that a fused producer can write them."""
 
-    # x -> room for them: bf16 [terms * m, width], or gfx950's pair (codes, scales)
+    # x -> room for them: bf16 [terms * m, width], or a pair (codes, scales)
     allocate: Callable[[Tensor], Any]
     # gemm(activations, codes, scales, bias, out)
     gemm: Callable[[Any, Tensor, Tensor, Tensor | None, Tensor], None]
@@ -37,6 +37,7 @@ class Feed:
     terms: int = 1
     converts_in_hardware: bool = False
     pdl: bool = False
+    whole_rows: bool = False  # a row has one scale, so one program must hold it
 
 
 class Backend(ABC):
@@ -44,6 +45,10 @@ class Backend(ABC):
 
     def refusal(self, q: MXFP4Tensor) -> str | None:
         """Why these kernels would be inexact on `q`, which then takes the portable kernel."""
+        return None
+
+    def unfit_path(self, scales: Tensor, spec: LayerSpec) -> tuple[str, str] | None:
+        """A path that would be inexact on a weight with these packed scales, and why."""
         return None
 
     def unavailable(self, device: torch.device, activations: str) -> frozenset[str]:
@@ -67,7 +72,7 @@ class Backend(ABC):
         """The fp32 [n, k] weight."""
 
     def feed(self, problem: Problem, plan: Plan) -> Feed | None:
-        """The GEMM of `plan`, for a fused producer. The activations' form must not depend on M."""
+        """The GEMM of `plan`, for a fused producer."""
         return None
 
     @abstractmethod

@@ -1,24 +1,26 @@
-"""NVIDIA Hopper: weights are decoded to bf16 in registers, on their way to the tensor cores."""
+"""NVIDIA Hopper: weights are decoded in registers, on their way to the tensor cores."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxfp4_linear.backends import experts, hopper_experts, steps
+from mxfp4_linear.backends import e4m3, experts, hopper_experts, steps
 from mxfp4_linear.backends.base import Backend, ExpertsRunner, Feed, Runner
 from mxfp4_linear.backends.launch import Kernel, multiprocessors
-from mxfp4_linear.backends.tma import TiledKernel, Tiling
+from mxfp4_linear.backends.memory import allocator
+from mxfp4_linear.backends.tma import Tiling
+from mxfp4_linear.kernels.hopper.dealing import MARK_FLOATS, Grid
 from mxfp4_linear.kernels.hopper.decode import decode_kernel
 from mxfp4_linear.kernels.hopper.pipeline import pipeline_kernel
 from mxfp4_linear.kernels.hopper.stream import stream_kernel
 from mxfp4_linear.kernels.hopper.weights import read_hopper_tile
+from mxfp4_linear.packed import LayerSpec
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
-from mxfp4_linear.planning.hopper import tiles
+from mxfp4_linear.planning.hopper import dealing, tiles
 from mxfp4_linear.planning.problem import power_of_two
-from mxfp4_linear.planning.staging import bf16_terms, staged_width
+from mxfp4_linear.planning.staging import bf16_terms, e4m3_width, needs_staging, staged_width
 from weight_tools.codec import MXFP4Tensor
 from weight_tools.layouts import hopper as hopper_layout
 
@@ -29,40 +31,60 @@ class HopperBackend(Backend):
             return None
         return "its scales span more than 2^128, which Hopper's decoder cannot hold exactly"
 
+    def unfit_path(self, scales: Tensor, spec: LayerSpec) -> tuple[str, str] | None:
+        if spec.activations == "bf16" or hopper_layout.fits_e4m3(scales, spec.n):
+            return None
+        return tiles.FP8, "a row of it is not exact in E4M3 under one scale"
+
     def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
         out = codes.new_empty(n, k, dtype=torch.float32)
         steps.dequantizer(read_hopper_tile, n, k)(codes, scales, out)
         return out
 
     def runner(self, problem: Problem, plan: Plan) -> Runner:
-        gemm = self.feed(problem, plan).gemm
-        return steps.staging_to_bf16(problem, gemm, pdl=True, many_tokens=plan.block_m >= 128)
+        gemm = _gemm(problem, plan, starts_early=needs_staging(problem))
+        if plan.path != tiles.FP8:
+            return steps.staging_to_bf16(problem, gemm, pdl=True, many_tokens=plan.block_m >= 96)
+        stage = e4m3.stager(problem)
+        return lambda x, w, out: gemm(stage(x, w.transform), w.codes, w.scales, w.bias, out)
 
     def experts_runner(self, problem: ExpertsProblem, plan: ExpertsPlan) -> ExpertsRunner:
         return experts.runner(problem, plan, hopper_experts.projector, pdl=True)
 
     def feed(self, problem: Problem, plan: Plan) -> Feed:
-        gemm = steps.summing_splits(problem, plan, _GEMMS[plan.path](problem, plan), pdl=True)
+        gemm = _gemm(problem, plan, starts_early=True)
+        if plan.path == tiles.FP8:
+            return e4m3.feed(problem, gemm)
         return steps.bf16_feed(problem, gemm, pdl=True)
 
 
-def _constants(problem: Problem, plan: Plan) -> dict[str, Any]:
-    ahead, prefetch = tiles.prefetch(problem, plan)
-    return {
-        "N": problem.n, "K": problem.k, "TERMS": bf16_terms(problem),
-        "BM": plan.block_m, "BN": plan.block_n, "BK": plan.block_k, "SPLIT": plan.split_k,
-        "PREFETCH": prefetch, "AHEAD": ahead, "launch_pdl": True,
-    }  # fmt: skip
+def _gemm(problem: Problem, plan: Plan, starts_early: bool) -> steps.Gemm:
+    """After a kernel of ours it starts early, and fetches weights while it waits.
+
+    After any other it has no wait, and prefetching would only delay its first loads.
+    """
+    prefetch = tiles.prefetch(problem, plan) if starts_early else 0
+    launch = {tiles.DECODE: _decode_gemm, tiles.STREAM: _streaming_gemm}.get(plan.path, _pipeline)
+    return steps.summing_splits(problem, plan, launch(problem, plan, prefetch), pdl=True)
 
 
-def _decode_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
+def _decode_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
     return Kernel(
-        decode_kernel, (tiles.programs(problem, plan),),
-        M=problem.m, WIDTH=staged_width(problem), num_warps=plan.warps, **_constants(problem, plan),
-    )  # fmt: skip
+        decode_kernel,
+        (tiles.programs(problem, plan),),
+        M=problem.m,
+        prefetch=prefetch,
+        GRID=_grid(problem, plan),
+        WIDTH=staged_width(problem),
+        TERMS=bf16_terms(problem),
+        BK=plan.block_k,
+        AHEAD=tiles.first_wave(problem, plan),
+        num_warps=plan.warps,
+        launch_pdl=True,
+    )
 
 
-def _streaming_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
+def _streaming_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
     m, share_strips, step_tiles = problem.m, plan.block_n // 16, tiles.step_width(plan) // 64
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
     x_block, x_strides = (step_tiles, plan.block_m, 64), (64, staged_width(problem), 1)
@@ -71,44 +93,73 @@ def _streaming_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
         Tiling(torch.int32, (strips, k_tiles, 128), (1, step_tiles, 128)),
         Tiling(torch.int32, (strips, k_tiles * 8), (power_of_two(share_strips), step_tiles * 8)),
     )
-    return _ring_gemm(
-        problem, plan, stream_kernel, tilings,
-        N=problem.n, K=problem.k, STRIPS=share_strips, SHARES=tiles.shares(problem, plan),
-        SPLIT=plan.split_k, PREFETCH=tiles.stream_prefetch(problem, plan), launch_pdl=True,
-    )  # fmt: skip
+    kernel = Kernel(
+        stream_kernel,
+        (min(tiles.programs(problem, plan), multiprocessors()),),
+        tilings,
+        GRID=_grid(problem, plan),
+        SHARES=tiles.shares(problem, plan),
+        M=m,
+        prefetch=prefetch,
+        **_ring_options(plan),
+    )
+    return lambda x, codes, scales, bias, y: kernel(x, codes, scales, codes, scales, bias, y)
 
 
-def _pipelined_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
-    m, groups = problem.m, plan.warps // 4
+def _pipeline(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
+    groups, is_fp8 = plan.warps // 4, plan.path == tiles.FP8
+    deal = dealing.deal(problem, plan, multiprocessors())
+    kernel = Kernel(
+        pipeline_kernel,
+        (deal.programs,),
+        _pipeline_tilings(problem, plan),
+        M=problem.m,
+        dealt=deal.tiles,
+        dealers=deal.dealers,
+        prefetch=prefetch,
+        GRID=_grid(problem, plan),
+        TERMS=bf16_terms(problem),
+        GROUPS=groups,
+        **_ring_options(plan),
+    )
+    scratch_words = deal.dealers * (groups * MARK_FLOATS.value + plan.block_m * plan.block_n)
+    new_scratch = allocator((scratch_words,), torch.int32)
+    may_deal, has_layers = dealing.applies(problem, plan), len(tiles.layers(plan)) > 1
+
+    def gemm(x: Any, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor) -> None:
+        values, x_scales = x if is_fp8 else (x, None)
+        described = codes, scales, values, values if has_layers else None
+        # One kernel serves every M, so one that deals nothing this time gets a stand-in.
+        scratch = new_scratch(y) if deal.tiles else scales if may_deal else None
+        kernel(*described, codes, scales, x_scales, bias, y, scratch)
+
+    return gemm
+
+
+def _pipeline_tilings(problem: Problem, plan: Plan) -> list[Tiling]:
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
-    group_strips, step_tiles = plan.block_n // groups // 16, plan.block_k // 64
-    x_shape = bf16_terms(problem) * m, staged_width(problem)
-    tilings = [Tiling(torch.bfloat16, x_shape, (plan.block_m, plan.block_k), swizzle_bytes=128)]
-    tilings += [
+    group_strips, step_tiles = plan.block_n // (plan.warps // 4) // 16, plan.block_k // 64
+    of_weights = [
         Tiling(torch.int32, (strips, k_tiles * words), (group_strips, step_tiles * words))
         for words in (128, 8)  # a tile's codes, and its scales
     ]
-    constants = _constants(problem, plan)
-    return _ring_gemm(problem, plan, pipeline_kernel, tilings, GROUPS=groups, **constants)
+    dtype, shape = torch.bfloat16, (bf16_terms(problem) * problem.m, staged_width(problem))
+    if plan.path == tiles.FP8:
+        dtype, shape = torch.float8_e4m3fn, (problem.m, e4m3_width(problem))
+    blocks = [(height, plan.block_k) for height in tiles.layers(plan)]
+    return of_weights + [Tiling(dtype, shape, block, swizzle_bytes=128) for block in blocks]
 
 
-def _ring_gemm(
-    problem: Problem, plan: Plan, function: Any, tilings: Sequence[Tiling], **constants: Any
-) -> steps.Gemm:
-    """A kernel whose programs stay resident, and are fed x, codes and scales by a loading warp."""
-    m, (at_launch, multiplying) = problem.m, tiles.ring_registers(plan)
-    room = multiprocessors() * tiles.resident(problem, plan)
-    kernel = TiledKernel(
-        function, (min(tiles.programs(problem, plan), room),), tilings,
-        STAGES=plan.stages, REGISTERS=multiplying, LOADER_REGISTERS=tiles.LOADER_REGISTERS,
-        num_warps=4, maxnreg=at_launch, **constants,
-    )  # fmt: skip
-    return lambda x, codes, scales, bias, y: kernel(x, codes, scales, codes, scales, bias, y, m)
+def _grid(problem: Problem, plan: Plan) -> Grid:
+    sizes = plan.block_m, plan.block_n, plan.split_k, tiles.steps(problem, plan)
+    return Grid(problem.n, problem.k, *sizes)
 
 
-_GEMMS = {
-    tiles.DECODE: _decode_gemm,
-    tiles.STREAM: _streaming_gemm,
-    tiles.PIPELINE: _pipelined_gemm,
-}
+def _ring_options(plan: Plan) -> dict[str, Any]:
+    at_launch, multiplying = tiles.ring_registers(plan)
+    registers = {"REGISTERS": multiplying, "LOADER_REGISTERS": tiles.loader_registers(plan)}
+    launch = {"num_warps": 4, "maxnreg": at_launch, "launch_pdl": True}
+    return {"STAGES": plan.stages, **registers, **launch}
+
+
 BACKEND = HopperBackend()

@@ -6,22 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4_linear.backends import experts, steps
+from mxfp4_linear.backends import e4m3, experts, steps
 from mxfp4_linear.backends.launch import Kernel, multiprocessors
-from mxfp4_linear.backends.tma import TiledKernel, Tiling
+from mxfp4_linear.backends.tma import Tiling
 from mxfp4_linear.kernels.hopper.grouped import Sizes, grouped_kernel
 from mxfp4_linear.kernels.hopper.pairs import pair_kernel, token_kernel
 from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Plan
 from mxfp4_linear.planning.experts import hopper_tiles
 from mxfp4_linear.planning.experts_problem import GROUPED, Projection
+from mxfp4_linear.planning.hopper import tiles
 from mxfp4_linear.planning.problem import ceil_div
-from mxfp4_linear.planning.staging import bf16_terms, staged_width
+from mxfp4_linear.planning.staging import bf16_terms, e4m3_width, staged_width
 from weight_tools.layouts import hopper as layout
 
 
 def projector(projection: Projection, path: str, tile: Plan) -> experts.Project:
-    stage = steps.stager(projection.dense, pdl=True, many_tokens=tile.block_m >= 32)
+    stage: Callable[[Tensor, Tensor | None], Any]
+    if tile.path == tiles.FP8:
+        stage = e4m3.stager(projection.dense)
+    else:
+        stage = steps.stager(projection.dense, pdl=True, many_tokens=tile.block_m >= 32)
     gemm = (_grouped if path == GROUPED else _unsorted)(projection, tile)
     rows = projection.dense.m
 
@@ -55,18 +60,18 @@ def _grouped(projection: Projection, tile: Plan) -> Callable[..., None]:
     group_strips, step_tiles = tile.block_n // groups // 16, tile.block_k // 64
     tilings = [
         Tiling(torch.int32, (count * rows, k_tiles * words), (group_strips, step_tiles * words))
-        for rows, words in ((strips, 128), (strips + 1, 8))  # a tile's codes, and its scales
+        for rows, words in ((strips, 128), (layout.scale_rows(dense.n, dense.k), 8))
     ]
+    is_fp8 = tile.path == tiles.FP8
+    width = e4m3_width(dense) if is_fp8 else staged_width(dense)
     at_launch, multiplying = hopper_tiles.ring_registers(tile)
     resident = hopper_tiles.resident(projection, tile)
     pieces = projection.most_tiles(tile.block_m) * ceil_div(dense.n, tile.block_n)
-    kernel = TiledKernel(
+    kernel = Kernel(
         grouped_kernel,
         (min(pieces, multiprocessors() * resident),),
         tilings,
-        SIZES=Sizes(
-            dense.n, dense.k, projection.features, staged_width(dense), projection.pairs_per_row
-        ),
+        SIZES=Sizes(dense.n, dense.k, projection.features, width, projection.pairs_per_row),
         NONLINEARITY=projection.nonlinearity,
         HEIGHTS=len(hopper_tiles.heights(tile)),
         STAGES=tile.stages,
@@ -78,4 +83,8 @@ def _grouped(projection: Projection, tile: Plan) -> Callable[..., None]:
         maxnreg=at_launch,
         **_constants(projection, tile),
     )
-    return lambda x, codes, scales, *rest: kernel(codes, scales, x, codes, scales, *rest)
+
+    def gemm(x: Any, codes: Tensor, scales: Tensor, *rest: Any) -> None:
+        kernel(codes, scales, *(x if is_fp8 else (x, None)), codes, scales, *rest)
+
+    return gemm

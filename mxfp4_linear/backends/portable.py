@@ -31,11 +31,19 @@ class PortableBackend(Backend):
     def feed(self, problem: Problem, plan: Plan) -> Feed:
         tiles = ceil_div(problem.m, plan.block_m) * ceil_div(problem.n, plan.block_n)
         kernel = Kernel(
-            portable_kernel, (tiles * plan.split_k,),
-            N=problem.n, K=problem.k, WIDTH=staged_width(problem), TERMS=bf16_terms(problem),
-            BM=plan.block_m, BN=plan.block_n, BK=plan.block_k, SPLIT=plan.split_k,
-            num_warps=plan.warps, num_stages=plan.stages,
-        )  # fmt: skip
+            portable_kernel,
+            (tiles * plan.split_k,),
+            N=problem.n,
+            K=problem.k,
+            WIDTH=staged_width(problem),
+            TERMS=bf16_terms(problem),
+            BM=plan.block_m,
+            BN=plan.block_n,
+            BK=plan.block_k,
+            SPLIT=plan.split_k,
+            num_warps=plan.warps,
+            num_stages=plan.stages,
+        )
         gemm = steps.summing_splits(problem, plan, lambda *operands: kernel(*operands, problem.m))
         return steps.bf16_feed(problem, gemm)
 

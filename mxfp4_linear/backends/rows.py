@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from mxfp4_linear import backends
 from mxfp4_linear.backends.base import Feed
 from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.backends.steps import launch_options
-from mxfp4_linear.kernels.rows import map_kernel, reduce_kernel
+from mxfp4_linear.kernels.rows import Fold, map_kernel, reduce_kernel
+from mxfp4_linear.kernels.staging import Staging
 from mxfp4_linear.planning import Problem
 from mxfp4_linear.planning.problem import ceil_div, power_of_two
 from weight_tools.codec import BLOCK
@@ -19,10 +20,6 @@ from weight_tools.codec import BLOCK
 _CHUNK = 8192  # elements that a program holds at a time
 _PIECE = 1 << 17  # longer rows are reduced by several programs
 _ENOUGH_PROGRAMS = 512
-_PLAIN = {
-    "K": 0, "WIDTH": 0, "ACTIVATIONS": "bf16", "TERMS": 1, "G": 0, "PER_BLOCK": False,
-    "HARDWARE": False, "PDL": False,
-}  # fmt: skip
 
 # produce(x, other, weight, bias, summed, transform, codes_or_values, scales_or_None)
 Produce = Callable[..., None]
@@ -33,10 +30,11 @@ class _Tile(NamedTuple):
     block: int
     least_warps: int = 1
     most_warps: int = 8
+    per_warp: int = 512
 
     @property
     def warps(self) -> int:
-        return min(max(self.rows * self.block // 512, self.least_warps), self.most_warps)
+        return min(max(self.rows * self.block // self.per_warp, self.least_warps), self.most_warps)
 
 
 def reduce(x: Tensor, dim: int, kind: str) -> Tensor:
@@ -48,10 +46,10 @@ def reduce(x: Tensor, dim: int, kind: str) -> Tensor:
     tile, pieces = _tile(x), ceil_div(length, piece)
     values = x.new_empty(outer * inner, pieces, dtype=x.dtype if pieces == 1 else torch.float32)
     indices = torch.empty_like(values, dtype=torch.int64) if kind.startswith("arg") else None
-    Kernel(
-        reduce_kernel, (outer * ceil_div(inner, tile.rows), pieces), KIND=kind, ROWS=tile.rows,
-        BLOCK=tile.block, ONE_CHUNK=length <= tile.block, PIECE=piece, num_warps=tile.warps,
-    )(x, values, indices, inner, length, *_strides(x))  # fmt: skip
+    grid = outer * ceil_div(inner, tile.rows), pieces
+    fold = Fold(kind, tile.rows, tile.block, length <= tile.block)
+    kernel = Kernel(reduce_kernel, grid, FOLD=fold, PIECE=piece, num_warps=tile.warps)
+    kernel(x, values, indices, inner, length, *_strides(x))
     if pieces == 1:
         return (values if indices is None else indices).flatten()
     overall = reduce(values, 1, kind)
@@ -59,9 +57,14 @@ def reduce(x: Tensor, dim: int, kind: str) -> Tensor:
 
 
 def map_rows(
-    x: Tensor, dim: int, kind: str, other: Tensor | None = None,
-    weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 0.0,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    x: Tensor,
+    dim: int,
+    kind: str,
+    other: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 0.0,
+) -> tuple[Tensor, Tensor | None]:
     """`kind` along `dim` of a tensor that is not empty, and its sum with a residual."""
     shape = x.movedim(dim, -1).shape
     x, other = _as_rows(x, dim), None if other is None else _as_rows(other, dim)
@@ -71,7 +74,7 @@ def map_rows(
     tile, y = _tile(x), x.new_empty(shape)
     summed = None if other is None or kind == "silu_mul" else torch.empty_like(y)
     weight, bias = (None if t is None else t.contiguous() for t in (weight, bias))
-    kernel, span = _mapper(kind, outer * ceil_div(inner, tile.rows), length, length, tile)
+    kernel, span = _mapper(kind, outer * ceil_div(inner, tile.rows), length, tile, Staging())
     kernel(x, other, weight, bias, summed, None, y, None, inner, length, *_strides(x), eps, span)
     return y.movedim(-1, dim).contiguous(), summed
 
@@ -89,23 +92,23 @@ def normalizer(problem: Problem, kind: str, eps: float, pdl: bool) -> Produce:
     """f(x, residual, weight, bias, summed, y) is a plain norm of contiguous rows."""
     m, k = problem.m, problem.k
     tile = _Tile(1, min(max(power_of_two(k), 512), _CHUNK))
-    kernel, span = _mapper(kind, m, k, k, tile, **launch_options(pdl))
+    kernel, span = _mapper(kind, m, k, tile, Staging(), pdl)
     return lambda *tensors: kernel(*tensors[:-1], None, tensors[-1], None, m, k, 0, k, 1, eps, span)
 
 
 def producer(problem: Problem, feed: Feed, kind: str, eps: float, per_block: bool) -> Produce:
     """Turns contiguous rows into what `feed` takes. Its kernel is the same for every M."""
     m, k, size = problem.m, problem.k, problem.transform_block
-    if _shares_matrices(problem, per_block):
+    if feed.whole_rows:
+        tile = _Tile(1, max(power_of_two(feed.width), 512), most_warps=16, per_warp=1024)
+    elif _shares_matrices(problem, per_block):
         tile = _Tile(16, max(size, 64), least_warps=8 if size > BLOCK else 1)
     else:
         whole = max(power_of_two(feed.width), 512)
         tile = _Tile(1, 1024 if kind == "silu_mul" else min(whole, _CHUNK))
-    kernel, span = _mapper(
-        kind, ceil_div(m, tile.rows), k, feed.width, tile,
-        K=k, WIDTH=feed.width, ACTIVATIONS=problem.activations, TERMS=feed.terms, G=size,
-        PER_BLOCK=per_block, HARDWARE=feed.converts_in_hardware, **launch_options(feed.pdl),
-    )  # fmt: skip
+    hardware = feed.converts_in_hardware
+    form = Staging(k, feed.width, problem.activations, feed.terms, size, per_block, hardware)
+    kernel, span = _mapper(kind, ceil_div(m, tile.rows), k, tile, form, feed.pdl)
     row_stride = 2 * k if kind == "silu_mul" else k
     return lambda *tensors: kernel(*tensors, m, k, 0, row_stride, 1, eps, span)
 
@@ -116,20 +119,20 @@ def _shares_matrices(problem: Problem, per_block: bool) -> bool:
 
 
 def _mapper(
-    kind: str, row_tiles: int, length: int, width: int, tile: _Tile, **output: Any
+    kind: str, row_tiles: int, length: int, tile: _Tile, form: Staging, pdl: bool = False
 ) -> tuple[Kernel, int]:
     """The kernel, and how many blocks each of its programs writes.
 
     Programs that share a row each fold all of it, so a row is shared only to fill the GPU.
     """
-    blocks = ceil_div(width, tile.block)
+    blocks = ceil_div(form.width or length, tile.block)
     sharers = blocks if kind == "silu_mul" else min(ceil_div(_ENOUGH_PROGRAMS, row_tiles), 32)
     span = ceil_div(blocks, min(sharers, 2**16 - 1))
+    fold = Fold(kind, tile.rows, tile.block, max(length, form.width) <= tile.block)
+    options = {"num_warps": tile.warps, "num_stages": 1, **launch_options(pdl)}
     kernel = Kernel(
-        map_kernel, (row_tiles, ceil_div(blocks, span)), KIND=kind, ROWS=tile.rows,
-        BLOCK=tile.block, ONE_CHUNK=max(length, width) <= tile.block,
-        num_warps=tile.warps, num_stages=1, **(_PLAIN | output),
-    )  # fmt: skip
+        map_kernel, (row_tiles, ceil_div(blocks, span)), FOLD=fold, STAGING=form, **options
+    )
     return kernel, span
 
 

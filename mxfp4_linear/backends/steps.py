@@ -13,7 +13,7 @@ from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.backends.memory import allocator
 from mxfp4_linear.kernels.dequantize import dequantize_kernel_for
 from mxfp4_linear.kernels.epilogue import sum_splits_kernel
-from mxfp4_linear.kernels.staging import stage_kernel
+from mxfp4_linear.kernels.staging import Staging, stage_kernel
 from mxfp4_linear.kernels.transform import transform_kernel
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.problem import STAGING, ceil_div
@@ -40,9 +40,13 @@ def summing_splits(problem: Problem, plan: Plan, gemm: Gemm, pdl: bool = False) 
     m, n = problem.m, problem.n
     new_partials = allocator((plan.split_k * m * n,), torch.float32)
     sum_splits = Kernel(
-        sum_splits_kernel, (ceil_div(m * n, _SUM_BLOCK),),
-        N=n, SPLIT=plan.split_k, BLOCK=_SUM_BLOCK, **launch_options(pdl),
-    )  # fmt: skip
+        sum_splits_kernel,
+        (ceil_div(m * n, _SUM_BLOCK),),
+        N=n,
+        SPLIT=plan.split_k,
+        BLOCK=_SUM_BLOCK,
+        **launch_options(pdl),
+    )
 
     def run(x: Any, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
         partials = new_partials(out)
@@ -82,14 +86,12 @@ def stager(
     if not many_tokens:  # latency counts, so the least that one program can take
         block_m, block_k = 16, max(problem.transform_block, 32)
     grid = (ceil_div(m, block_m) * ceil_div(width, block_k),)
+    form = Staging(problem.k, width, problem.activations, terms, problem.transform_block)
+    tile = {"BM": block_m, "BK": block_k, **launch_options(pdl)}
     kernels = {
-        per_block: Kernel(
-            stage_kernel, grid, K=problem.k, WIDTH=width, ACTIVATIONS=problem.activations,
-            TERMS=terms, G=problem.transform_block, PER_BLOCK=per_block, BM=block_m, BK=block_k,
-            **launch_options(pdl),
-        )
+        per_block: Kernel(stage_kernel, grid, STAGING=form._replace(per_block=per_block), **tile)
         for per_block in (False, True)
-    }  # fmt: skip
+    }
 
     def stage(x: Tensor, transform: Tensor | None) -> Tensor:
         staged = allocate(x)
@@ -116,9 +118,15 @@ def transform(x: Tensor, matrices: Tensor, transposed: bool, out_dtype: torch.dt
     m, y = x.numel() // k, x.new_empty(x.shape, dtype=out_dtype)
     block_m, block_k = _transform_tile(size)
     kernel = Kernel(
-        transform_kernel, (ceil_div(m, block_m) * ceil_div(k, block_k),),
-        K=k, G=size, PER_BLOCK=matrices.dim() == 3, TRANSPOSED=transposed, BM=block_m, BK=block_k,
-    )  # fmt: skip
+        transform_kernel,
+        (ceil_div(m, block_m) * ceil_div(k, block_k),),
+        K=k,
+        G=size,
+        PER_BLOCK=matrices.dim() == 3,
+        TRANSPOSED=transposed,
+        BM=block_m,
+        BK=block_k,
+    )
     matrices = matrices.float() if matrices.dtype == torch.float64 else matrices
     kernel(x.contiguous(), matrices.contiguous(), y, m)
     return y

@@ -46,7 +46,8 @@ def command(
     groups = [*shapes.requested(shape or (), experts or (), activations).items()]
     if model:
         source, family = OnHub.of(model, revision=revision), backends.detect(where).name
-        counts = [top for top in planning.BUCKETS if top <= planning.bucket(max_tokens)]
+        tops = planning.buckets(backends.detect(where))
+        counts = [top for top in tops if top <= planning.bucket(max_tokens, tops)]
         groups += shapes.model_shapes(source, family, tp, counts, activations).items()
     outputs.require_writable(output)
     with console.progress() as progress:
@@ -79,7 +80,12 @@ def command(
 def _as_data(result: "Tuned") -> dict[str, object]:
     trials = [{"plan": dataclasses.asdict(p), **o._asdict()} for p, o in result.trials.items()]
     best = result.plan and dataclasses.asdict(result.plan)
-    return {"shape": result.shape, "plan": best, "trials": trials}
+    return {
+        "shape": result.shape,
+        "activations": result.activations,
+        "plan": best,
+        "trials": trials,
+    }
 
 
 def _tiles(plan: Any) -> tuple[str, int]:

@@ -14,9 +14,14 @@ def dequantize_kernel_for(read_tile):
 
     @triton.jit
     def dequantize_kernel(
-        codes_ptr, scales_ptr, w_ptr,
-        N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    ):  # fmt: skip
+        codes_ptr,
+        scales_ptr,
+        w_ptr,
+        N: tl.constexpr,
+        K: tl.constexpr,
+        BN: tl.constexpr,
+        BK: tl.constexpr,
+    ):
         """w [N, K] = the weight. A program owns a [BN, BK] tile."""
         TILES_K: tl.constexpr = (K + BK - 1) // BK
         tile_n, tile_k = tl.program_id(0) // TILES_K, tl.program_id(0) % TILES_K

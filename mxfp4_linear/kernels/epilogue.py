@@ -16,9 +16,15 @@ def store_tile(out_ptr, acc, bias_ptr, tokens, features, part, M, N: tl.constexp
 
 @triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["bias_ptr"])
 def sum_splits_kernel(
-    partials_ptr, bias_ptr, y_ptr, M,
-    N: tl.constexpr, SPLIT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    partials_ptr,
+    bias_ptr,
+    y_ptr,
+    M,
+    N: tl.constexpr,
+    SPLIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):
     """y [M, N] = partials [SPLIT, M, N] summed in order, plus bias. A program owns BLOCK of y."""
     # The GEMM before this one has already waited for all earlier work.
     let_next_kernel_start(PDL)

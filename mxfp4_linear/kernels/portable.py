@@ -20,9 +20,16 @@ class Form(NamedTuple):
 
 @triton.jit
 def read_plain_tile(
-    codes_ptr, scales_ptr, tile_n, tile_k,
-    N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SLOTS: tl.constexpr = 1,
-):  # fmt: skip
+    codes_ptr,
+    scales_ptr,
+    tile_n,
+    tile_k,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    SLOTS: tl.constexpr = 1,
+):
     """fp32 [BN, BK], zero past K. Rows past N repeat the last one."""
     BLOCKS: tl.constexpr = (K + 31) // 32
     codes_ptr, rows = rows_of_tile(codes_ptr, tile_n, BN, SLOTS)
@@ -67,10 +74,21 @@ def _multiply_steps(
 
 @triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["bias_ptr"])
 def portable_kernel(
-    x_ptr, codes_ptr, scales_ptr, bias_ptr, out_ptr, M,
-    N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, TERMS: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLIT: tl.constexpr,
-):  # fmt: skip
+    x_ptr,
+    codes_ptr,
+    scales_ptr,
+    bias_ptr,
+    out_ptr,
+    M,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    SPLIT: tl.constexpr,
+):
     """out [SPLIT, M, N] from bf16 x [TERMS, M, WIDTH]. A program owns [BM, BN] of one split."""
     tile, part = tl.program_id(0) // SPLIT, tl.program_id(0) % SPLIT
     tile_m, tile_n = tile % tl.cdiv(M, BM), tile // tl.cdiv(M, BM)

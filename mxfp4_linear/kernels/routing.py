@@ -99,10 +99,13 @@ def place_kernel(
         experts = experts_of(
             ids_ptr, map_ptr, tl.arange(0, BLOCK), tl.arange(0, BLOCK) < PAIRS, ROUTING
         )
+        count = tl.sum((experts == expert).to(tl.int32))
+        if count == 0 and expert < ROUTING.experts - 1:
+            return
         counts = _count_all(experts, COUNTS)
     else:
-        counts = tl.load(counts_ptr + others, others <= expert, 0)
-    count = tl.sum(tl.where(others == expert, counts, 0))
+        count = tl.load(counts_ptr + expert)
+        counts = tl.load(counts_ptr + others, others < expert, 0)
     first_tile = tl.sum(tl.where(others < expert, tl.cdiv(counts, BM), 0))
     if expert == ROUTING.experts - 1:
         tl.store(table_ptr, first_tile + tl.cdiv(count, BM))

@@ -5,13 +5,22 @@ one skeleton: fold each row, a chunk at a time, into two fp32 numbers; then stor
 the row through them. A row that fits one chunk is read once and stays in registers.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from mxfp4_linear.kernels.amd.quantize import store_quantized
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
-from mxfp4_linear.kernels.staging import store_staged
+from mxfp4_linear.kernels.staging import store_e4m3, store_staged
 from mxfp4_linear.kernels.transform import prefetch_matrices
+
+
+class Fold(NamedTuple):
+    kind: str
+    rows: int  # of a program
+    block: int  # columns of a chunk
+    is_one_chunk: bool
 
 
 @triton.constexpr_function
@@ -102,14 +111,13 @@ def _merge(first, second, seen, new_first, new_second, count, KIND: tl.constexpr
 
 
 @triton.jit
-def _fold(
-    x_ptr, other_ptr, offsets, exists, start, stop, stride,
-    KIND: tl.constexpr, BLOCK: tl.constexpr, ONE_CHUNK: tl.constexpr,
-):  # fmt: skip
+def _fold(x_ptr, other_ptr, offsets, exists, start, stop, stride, FOLD: tl.constexpr):
     """The two numbers of columns `start` to `stop`, and the first chunk of those."""
+    KIND: tl.constexpr = FOLD.kind
+    BLOCK: tl.constexpr = FOLD.block
     head, head_columns = _load(x_ptr, other_ptr, offsets, exists, start, stop, stride, KIND, BLOCK)
     first, second = _summarize(head, head_columns, tl.minimum(stop - start, BLOCK), stop, KIND)
-    if not ONE_CHUNK:
+    if not FOLD.is_one_chunk:
         for at in range(start + BLOCK, stop, BLOCK):
             x, columns = _load(x_ptr, other_ptr, offsets, exists, at, stop, stride, KIND, BLOCK)
             count = tl.minimum(stop - at, BLOCK)
@@ -120,19 +128,24 @@ def _fold(
 
 @triton.jit
 def reduce_kernel(
-    x_ptr, values_ptr, indices_ptr, inner, length, outer_stride, row_stride, stride,
-    KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ONE_CHUNK: tl.constexpr,
+    x_ptr,
+    values_ptr,
+    indices_ptr,
+    inner,
+    length,
+    outer_stride,
+    row_stride,
+    stride,
+    FOLD: tl.constexpr,
     PIECE: tl.constexpr,
-):  # fmt: skip
+):
     """Each PIECE columns of a row -> values and, if wanted, indices: [outer * inner, pieces]."""
-    offsets, rows, exists = _locate(inner, outer_stride, row_stride, ROWS)
+    offsets, rows, exists = _locate(inner, outer_stride, row_stride, FOLD.rows)
     start = tl.program_id(1) * PIECE
     stop = start + tl.minimum(length - start, PIECE)
-    value, index, _ = _fold(
-        x_ptr, None, offsets, exists, start, stop, stride, KIND, BLOCK, ONE_CHUNK
-    )
+    value, index, _ = _fold(x_ptr, None, offsets, exists, start, stop, stride, FOLD)
     places = rows.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    value = value * -1.0 if KIND == "min" or KIND == "argmin" else value
+    value = value * -1.0 if FOLD.kind == "min" or FOLD.kind == "argmin" else value
     tl.store(values_ptr + places, value, exists)
     if indices_ptr is not None:
         tl.store(indices_ptr + places, index, exists)
@@ -155,30 +168,47 @@ def _map(x, first, second, weight_ptr, bias_ptr, columns, length, eps, KIND: tl.
 
 @triton.jit(do_not_specialize=["inner", "span"])
 def map_kernel(
-    x_ptr, other_ptr, weight_ptr, bias_ptr, summed_ptr, transform_ptr, y_ptr, scales_ptr,
-    inner, length, outer_stride, row_stride, stride, eps, span,
-    KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    ONE_CHUNK: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, ACTIVATIONS: tl.constexpr,
-    TERMS: tl.constexpr, G: tl.constexpr, PER_BLOCK: tl.constexpr, HARDWARE: tl.constexpr,
+    x_ptr,
+    other_ptr,
+    weight_ptr,
+    bias_ptr,
+    summed_ptr,
+    transform_ptr,
+    y_ptr,
+    scales_ptr,
+    inner,
+    length,
+    outer_stride,
+    row_stride,
+    stride,
+    eps,
+    span,
+    FOLD: tl.constexpr,
+    STAGING: tl.constexpr,
     PDL: tl.constexpr,
-):  # fmt: skip
+):
     """Rows -> y, and with a residual also their sum. A program writes `span` blocks of its rows.
 
-    With WIDTH 0, y is plain [outer * inner, length]. Otherwise K is the length, and y is rounded to
-    the dtype of x, transformed and quantized: into codes beside `scales`, or else into bf16.
+    y is plain [outer * inner, length], unless STAGING has a width. Then it is rounded to the dtype
+    of x, transformed and quantized: into bf16, or E4M3 or codes beside their `scales`. The kind
+    "copy" does only that.
     """
+    KIND: tl.constexpr = FOLD.kind
+    BLOCK: tl.constexpr = FOLD.block
+    PER_BLOCK: tl.constexpr = STAGING.per_block
     let_next_kernel_start(PDL)
     if PER_BLOCK and tl.program_id(0) == 0:
         first_column = tl.program_id(1) * span * BLOCK
-        prefetch_matrices(transform_ptr, first_column, BLOCK, K, G, PER_BLOCK, PDL)
-    wait_for_previous_kernel(PDL)
-    offsets, rows, exists = _locate(inner, outer_stride, row_stride, ROWS)
-    first, second = 0.0, 0.0
-    if KIND != "silu_mul":
-        first, second, head = _fold(
-            x_ptr, other_ptr, offsets, exists, 0, length, stride, KIND, BLOCK, ONE_CHUNK
+        prefetch_matrices(
+            transform_ptr, first_column, BLOCK, STAGING.k, STAGING.block, PER_BLOCK, PDL
         )
-    HELD: tl.constexpr = ONE_CHUNK and KIND != "silu_mul"
+    wait_for_previous_kernel(PDL)
+    offsets, rows, exists = _locate(inner, outer_stride, row_stride, FOLD.rows)
+    first, second = 0.0, 0.0
+    FOLDS: tl.constexpr = KIND != "silu_mul" and KIND != "copy"
+    if FOLDS:
+        first, second, head = _fold(x_ptr, other_ptr, offsets, exists, 0, length, stride, FOLD)
+    HELD: tl.constexpr = FOLD.is_one_chunk and FOLDS
     for step in range(1 if HELD else span):
         if HELD:
             start = 0
@@ -193,18 +223,35 @@ def map_kernel(
             tl.store(summed_ptr + places, x, inside)
         y = _map(x, first, second, weight_ptr, bias_ptr, columns, length, eps, KIND)
         y = y.to(x_ptr.dtype.element_ty)
-        if WIDTH == 0:
+        if STAGING.width == 0:
             tl.store(y_ptr + places, y, inside)
         else:
-            if K % BLOCK != 0 or WIDTH > K:
-                y = tl.where(columns < K, y, 0.0).to(y.dtype)
-            if scales_ptr is not None:
-                store_quantized(
-                    y, transform_ptr, y_ptr, scales_ptr, rows, start, inner,
-                    K, ACTIVATIONS, G, PER_BLOCK, HARDWARE,
-                )  # fmt: skip
-            else:
-                store_staged(
-                    y, transform_ptr, y_ptr, rows, start, inner,
-                    K, WIDTH, ACTIVATIONS, TERMS, G, PER_BLOCK,
-                )  # fmt: skip
+            _store_for_gemm(y, transform_ptr, y_ptr, scales_ptr, rows, start, inner, STAGING)
+
+
+@triton.jit
+def _store_for_gemm(y, transform_ptr, y_ptr, scales_ptr, rows, start, M, STAGING: tl.constexpr):
+    K: tl.constexpr = STAGING.k
+    WIDTH: tl.constexpr = STAGING.width
+    ACTIVATIONS: tl.constexpr = STAGING.activations
+    if K % y.shape[1] != 0 or WIDTH > K:
+        y = tl.where(start + tl.arange(0, y.shape[1])[None, :] < K, y, 0.0).to(y.dtype)
+    if y_ptr.dtype.element_ty == tl.float8e4nv:
+        store_e4m3(y, y_ptr, scales_ptr, rows, WIDTH, ACTIVATIONS)
+    elif scales_ptr is not None:
+        store_quantized(
+            y,
+            transform_ptr,
+            y_ptr,
+            scales_ptr,
+            rows,
+            start,
+            M,
+            K,
+            ACTIVATIONS,
+            STAGING.block,
+            STAGING.per_block,
+            STAGING.in_hardware,
+        )
+    else:
+        store_staged(y, transform_ptr, y_ptr, rows, start, M, STAGING)

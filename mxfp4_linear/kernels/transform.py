@@ -38,9 +38,14 @@ def _exact_dot(a, b):
 
 @triton.jit
 def prefetch_matrices(
-    matrices_ptr, first_column, COLUMNS: tl.constexpr,
-    K: tl.constexpr, G: tl.constexpr, PER_BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+    matrices_ptr,
+    first_column,
+    COLUMNS: tl.constexpr,
+    K: tl.constexpr,
+    G: tl.constexpr,
+    PER_BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):
     """Ask L2 for the matrices of some columns, which a model last read a whole step ago."""
     if matrices_ptr is not None:
         COUNT: tl.constexpr = K * G if PER_BLOCK else G * G
@@ -50,9 +55,14 @@ def prefetch_matrices(
 
 @triton.jit
 def transform_blocks(
-    x, matrices_ptr, first_column,
-    K: tl.constexpr, G: tl.constexpr, PER_BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr = False,
-):  # fmt: skip
+    x,
+    matrices_ptr,
+    first_column,
+    K: tl.constexpr,
+    G: tl.constexpr,
+    PER_BLOCK: tl.constexpr,
+    TRANSPOSED: tl.constexpr = False,
+):
     """The fp32 transform of a tile [rows, columns] that starts at `first_column` of K.
 
     The matrix cores need G >= 16, and 16 rows or more. Columns past K must be zero, and stay so.
@@ -96,10 +106,17 @@ def transform_activations(
 
 @triton.jit(do_not_specialize=["M"])
 def transform_kernel(
-    x_ptr, matrices_ptr, y_ptr, M,
-    K: tl.constexpr, G: tl.constexpr, PER_BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr,
-    BM: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
+    x_ptr,
+    matrices_ptr,
+    y_ptr,
+    M,
+    K: tl.constexpr,
+    G: tl.constexpr,
+    PER_BLOCK: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    BM: tl.constexpr,
+    BK: tl.constexpr,
+):
     """y [M, K] = the transform of x [M, K]. A program owns a [BM, BK] tile."""
     TILES_K: tl.constexpr = (K + BK - 1) // BK
     first_row = (tl.program_id(0) // TILES_K).to(tl.int64) * BM

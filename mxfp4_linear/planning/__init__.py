@@ -55,7 +55,7 @@ def choose(problem: Problem, family: Family) -> Plan:
                     f"ignoring the tuned entry for N={entry.n}, K={entry.k}, M={entry.m}: "
                     f"{family.name} cannot run {entry.plan}"
                 )
-    cheapest = _cheapest(replace(problem, m=bucket(problem.m)), family)
+    cheapest = _cheapest(replace(problem, m=bucket(problem.m, buckets(family))), family)
     # What needs no compiling, a planner may fit to M in steps of its REFINED_ROWS.
     refine = getattr(planner(family), "refine", None)
     return refine(problem, cheapest) if refine else cheapest
@@ -84,7 +84,7 @@ def best_of_each_kind(ranking: list[Plan]) -> list[Plan]:
 
 def distinct_plans(problem: Problem, family: Family) -> dict[Plan, int]:
     """Each plan that 1 to `problem.m` tokens can get, with the least M that gets it."""
-    starts = {1, *(top + 1 for top in BUCKETS)}
+    starts = {1, *(top + 1 for top in buckets(family))}
     starts |= {m for entry in _entries(problem, family) for m in (entry.m[0], entry.m[1] + 1)}
     if rows := getattr(planner(family), "REFINED_ROWS", None):
         starts |= {*range(1, problem.m + 1, rows)}
@@ -94,8 +94,14 @@ def distinct_plans(problem: Problem, family: Family) -> dict[Plan, int]:
     return plans
 
 
-def bucket(m: int) -> int:
-    return next((top for top in BUCKETS if m <= top), BUCKETS[-1])
+def bucket(m: int, tops: tuple[int, ...] = BUCKETS) -> int:
+    return next((top for top in tops if m <= top), tops[-1])
+
+
+@functools.cache
+def buckets(family: Family) -> tuple[int, ...]:
+    """Of a linear layer. A planner whose tiles fit M more closely adds its own."""
+    return tuple(sorted({*BUCKETS, *getattr(planner(family), "MORE_BUCKETS", ())}))
 
 
 def planner(family: Family) -> Planner:

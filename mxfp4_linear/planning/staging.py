@@ -1,4 +1,4 @@
-"""What a GEMM that multiplies bf16 needs done to its activations first."""
+"""What a GEMM that multiplies bf16 or E4M3 needs done to its activations first."""
 
 from mxfp4_linear.planning.problem import Problem, ceil_div
 
@@ -19,3 +19,8 @@ def needs_staging(problem: Problem) -> bool:
 def staged_width(problem: Problem) -> int:
     """The length of the rows that the GEMM reads."""
     return ceil_div(problem.k, 8) * 8
+
+
+def e4m3_width(problem: Problem) -> int:
+    """The same for Hopper's FP8 cores."""
+    return ceil_div(problem.k, 16) * 16

@@ -19,8 +19,10 @@ from mxfp4_linear.tools.shapes import ExpertsShape, Shape
 from mxfp4_linear.tools.timing import Replay
 from mxfp4_linear.tools.workload import Mismatch, Tokens, Workload
 
-# On the worst row of a peer's result. Rounding to bf16 alone gives about 0.002.
-_PEER_TOLERANCE = 0.01
+# On the worst row of a peer's result. Rounding to bf16 alone gives about 0.002, and
+# rounding x to E4M3 under a scale that is no power of two, as Humming does, 0.04.
+_PEER_TOLERANCE, _E4M3_TOLERANCE = 0.01, 0.06
+_MANY_TOKENS = 512  # beyond, a few calls are long enough to time
 _PEERS = {"sm90": cuda, "portable": cuda, "gfx950": rocm}
 
 
@@ -63,7 +65,9 @@ def _linear_row(workload: Workload, shape: Shape, turns: int, replays: int) -> R
         Row(shape, layer.activations, planning.choose(tokens.problem, workload.family))
     )
     copies = timing.cold_copies(layer, layer.codes.nbytes + layer.scales.nbytes, workload.device)
-    contest.add(OURS, Replay(lambda each: each(tokens.x), copies), tokens.check)
+    contest.add(
+        OURS, Replay(lambda each: each(tokens.x), copies, _least_calls(tokens)), tokens.check
+    )
     contest.add(BF16, _fastest(limits.bf16, tokens))
     contest.add(READ_FLOOR, _fastest(limits.read_floor, tokens))
     for name, adapter in _peers(workload).items():
@@ -74,20 +78,27 @@ def _linear_row(workload: Workload, shape: Shape, turns: int, replays: int) -> R
 def _peers(workload: Workload) -> dict[str, Adapter]:
     """Those that compute the same thing on this device."""
     module = _PEERS.get(backends.detect(workload.device).name)
-    return module.ADAPTERS if module and workload.layer.activations == module.ACTIVATIONS else {}
+    return module.ADAPTERS.get(workload.layer.activations, {}) if module else {}
 
 
 def _fastest(adapter: Adapter, tokens: Tokens) -> Replay:
     def replays() -> Iterator[Replay]:
         for weights, run in adapter(tokens.x, tokens.workload.weight):
             size = sum(tensor.nbytes for tensor in weights)
-            yield Replay(run, timing.cold_copies(weights, size, tokens.x.device))
+            yield Replay(
+                run, timing.cold_copies(weights, size, tokens.x.device), _least_calls(tokens)
+            )
 
     return min(replays(), key=lambda replay: replay.microseconds(replays=3))
+
+
+def _least_calls(tokens: Tokens) -> int:
+    return 24 if len(tokens.x) <= _MANY_TOKENS else 4
 
 
 def _check_rows(y: Tensor, tokens: Tokens) -> None:
     expected, _ = tokens.expectation
     error = ((y.float() - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
-    if not error < _PEER_TOLERANCE:
+    is_e4m3 = tokens.workload.layer.activations == "mxfp8"
+    if not error < (_E4M3_TOLERANCE if is_e4m3 else _PEER_TOLERANCE):
         raise Mismatch(f"its worst row has a relative error of {error:.3g}")

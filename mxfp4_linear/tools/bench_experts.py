@@ -32,7 +32,7 @@ class ExpertsBench:
             Row(shape, workload.module.activations, choose(tokens.problem, workload.family))
         )
         calls = tokens.calls(self._copies[OURS], workload.copy)
-        contest.add(OURS, Replay(tokens.run, calls, 1), tokens.check)
+        contest.add(OURS, Replay(tokens.run, calls, 1, back_to_back=True), tokens.check)
         contest.add(READ_FLOOR, self._replay(READ_FLOOR, limits.experts_read_floor, tokens))
         if not tokens.x.is_cuda:  # a loop over experts cannot be captured in a graph
             contest.add(BF16, self._replay(BF16, limits.experts_bf16, tokens))
@@ -48,4 +48,4 @@ class ExpertsBench:
         calls = tokens.calls(self._copies[name], make)
         for run, batch in calls[: tokens.copies_needed]:
             run(tokens.x, batch)  # each copy may prepare something, which a capture would keep
-        return Replay(lambda call: call[0](tokens.x, call[1]), calls, 1)
+        return Replay(lambda call: call[0](tokens.x, call[1]), calls, 1, back_to_back=True)

@@ -7,11 +7,10 @@ from filelock import FileLock
 
 from mxfp4_linear import planning
 from mxfp4_linear.planning import Plan, tables
-from mxfp4_linear.planning.devices import Family
+from mxfp4_linear.planning.devices import Family, sharing_plans
 from mxfp4_linear.planning.experts_problem import ExpertsPlan
 from mxfp4_linear.planning.tables import Entry, ExpertsEntry, Table
 from mxfp4_linear.tools.shapes import ExpertsShape, Shape
-from weight_tools.codec import ACTIVATIONS
 from weight_tools.durable import write_whole
 
 AnyEntry = Entry | ExpertsEntry
@@ -25,10 +24,11 @@ def timed_entry(
     family: Family,
 ) -> AnyEntry:
     """It covers that M and the smaller ones of the same bucket."""
-    first = 1 + max((top for top in planning.BUCKETS if top < shape.m), default=0)
+    tops = planning.buckets(family) if isinstance(shape, Shape) else planning.BUCKETS
+    first = 1 + max((top for top in tops if top < shape.m), default=0)
     fields = shape._asdict() | {
         "m": (first, shape.m),
-        "activations": ACTIVATIONS if family.has_one_gemm else (activations,),
+        "activations": sharing_plans(activations, shape.m, family),
         "plan": plan,
         "evidence": "timed",
         "microseconds": round(microseconds, 2),

@@ -28,6 +28,7 @@ _MAX_JOBS = 16  # each holds a context on the GPU
 @dataclass
 class Tuned:
     shape: Shape | ExpertsShape
+    activations: str
     trials: dict[AnyPlan, Outcome] = field(default_factory=dict)  # the cost model's choice first
 
     def ranking(self) -> list[AnyPlan]:
@@ -121,7 +122,9 @@ def shortlist(problem: AnyProblem, family: Family, count: int) -> Sequence[AnyPl
 def _race(
     trials: Trials, shape: Shape | ExpertsShape, problem: AnyProblem, plans: Sequence[AnyPlan]
 ) -> Tuned:
-    result = Tuned(shape, {plan: trials.time(problem, plan, replays=3) for plan in plans})
+    result = Tuned(
+        shape, problem.activations, {plan: trials.time(problem, plan, replays=3) for plan in plans}
+    )
     # Again, so that one lucky reading does not win. The first plan met a GPU that was still idle.
     ranking = result.ranking()
     for plan in ranking:

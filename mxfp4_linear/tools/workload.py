@@ -8,10 +8,12 @@ from torch import Tensor
 from mxfp4_linear import backends, ops, reference
 from mxfp4_linear.linear import MXFP4Linear
 from mxfp4_linear.planning import Plan, Problem
+from mxfp4_linear.planning.hopper import suits_fp8
 from weight_tools.codec import BLOCK, MXFP4Tensor, block_count, dequantize, require_weight_shape
 
 # Weights whose fp64 copy the reference holds at a time.
 _REFERENCE_ELEMENTS = 2**26
+_FP8_ERROR = 2**-8  # of a typical result, where Hopper's FP8 cores may sum random signs
 
 
 class Mismatch(ArithmeticError):
@@ -104,7 +106,10 @@ class Tokens:
             norms.append(w.norm(dim=1))
         product = torch.cat(products, dim=1)
         expected = product if layer.bias is None else product + layer.bias
-        summing = (4 + k**0.5) * 2**-24 * x.norm(dim=1, keepdim=True) * torch.cat(norms)
+        error = (4 + k**0.5) * 2**-24
+        if self.workload.family.name == "sm90" and suits_fp8(self.problem):
+            error += _FP8_ERROR / k**0.5
+        summing = error * x.norm(dim=1, keepdim=True) * torch.cat(norms)
         # aiter's kernels round the product before the bias is added.
         rounds_twice = layer.bias is not None and self.workload.family.name == "gfx950"
         rounded = expected.abs() + (product.abs() if rounds_twice else 0)

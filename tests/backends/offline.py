@@ -16,6 +16,13 @@ from mxfp4_linear.packed import PackedExperts, PackedWeight, Route
 from mxfp4_linear.planning import Problem, hopper
 from mxfp4_linear.planning.devices import family_named
 
+MULTIPLIES = {
+    hopper.DECODE: "HMMA",
+    hopper.STREAM: "HMMA",
+    hopper.PIPELINE: "HGMMA",
+    hopper.FP8: "QGMMA",
+}
+
 
 class CompilingDriver:
     def __init__(self, capability):
@@ -79,6 +86,10 @@ def can_split(tile):
     return hopper.allows(Problem(1, 64, 4096), plan)
 
 
+def activations_for(tile):
+    return "mxfp8" if tile.path == hopper.FP8 else "bf16"
+
+
 def tile_name(tile):
     return f"{tile.path}-{tile.block_m}x{tile.block_n}x{tile.block_k}-{tile.warps}"
 
@@ -99,9 +110,9 @@ def resources(kernel):
 
 
 def main_loop(kernel):
-    """The machine instructions of the innermost loop that decodes weights."""
+    """The machine instructions of the innermost loop that multiplies."""
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([^;]+);", _cuobjdump(kernel, "-sass"))
     code = [(int(address, 16), text.strip()) for address, text in lines]
     jumps = [(int(text.split()[-1], 16), at) for at, text in code if text.startswith("BRA ")]
     loops = [[text for at, text in code if first <= at <= last] for first, last in jumps]
-    return min((loop for loop in loops if any("HMUL2" in text for text in loop)), key=len)
+    return min((loop for loop in loops if any("MMA" in text for text in loop)), key=len)

@@ -7,11 +7,13 @@ import pytest
 import torch
 import triton
 
-from mxfp4_linear import MXFP4Linear, backends, planning, use_table
+from mxfp4_linear import MXFP4Linear, backends, ops, planning, use_table
 from mxfp4_linear.planning import devices, hopper, tables
+from mxfp4_linear.planning.hopper import dealing
 from mxfp4_linear.tools.workload import Workload
-from tests.backends.offline import can_split, tile_name
-from weight_tools import MXFP4Tensor, dequantize
+from tests import oracle
+from tests.backends.offline import activations_for, can_split, tile_name
+from weight_tools import MXFP4Tensor, dequantize, quantize
 
 pytestmark = pytest.mark.gpu
 SM90 = devices.family_named("sm90")
@@ -31,12 +33,16 @@ def portable(monkeypatch):
 
 
 @functools.lru_cache(maxsize=2)
-def workload_of(n, k):
-    return Workload(n, k, "cuda", bias=True)
+def workload_of(n, k, activations):
+    return Workload(n, k, "cuda", activations, bias=True)
 
 
 def run(tokens, plan):
     tokens.check(tokens.forced(plan)(tokens.workload.layer))
+
+
+def path_of(layer, x):
+    return planning.choose(ops.describe(layer.packed, len(x), x.dtype), SM90).path
 
 
 def one_plan_a_path(problem):
@@ -49,7 +55,7 @@ def test_every_tile_on_a_ragged_and_a_long_shape(tile, n, k, split_k):
     m = tile.block_m + 1 + tile.block_m // 3
     if tile.path == hopper.STREAM:  # it takes one tile of tokens, and whole tiles of K
         m, k = tile.block_m - 3, k // 64 * 64
-    tokens = workload_of(n, k).tokens(m)
+    tokens = workload_of(n, k, activations_for(tile)).tokens(m)
     split_k = split_k if can_split(tile) else 1
     plans = [replace(tile, split_k=split_k, stages=depth) for depth in hopper.STAGES[tile.path]]
     assert hopper.allows(tokens.problem, plans[0])
@@ -62,7 +68,7 @@ def test_every_tile_on_a_ragged_and_a_long_shape(tile, n, k, split_k):
 def test_several_bands_of_tokens_of_which_the_last_is_short(tile):
     plan = replace(tile, split_k=3 if can_split(tile) else 1, stages=hopper.STAGES[tile.path][0])
     for m in 1025, 2700:
-        run(workload_of(1000, 2920).tokens(m), plan)
+        run(workload_of(1000, 2920, activations_for(tile)).tokens(m), plan)
 
 
 @pytest.mark.parametrize("tile", STREAM_TILES, ids=tile_name)
@@ -74,6 +80,44 @@ def test_shares_that_differ_by_a_strip_and_end_inside_one(tile):
             run(tokens, plan)
         else:
             assert depth > hopper.STAGES[tile.path][0]
+
+
+@pytest.mark.parametrize("activations", ["bf16", "mxfp8"])
+@pytest.mark.parametrize("n", [1100, 9000, 20000])
+def test_programs_that_share_tiles_repeat_bit_for_bit(n, activations):
+    workload, deals = Workload(n, 8200, "cuda", activations, bias=True), []
+    plan = planning.Plan(hopper.PIPELINE, 192, 128, 128, warps=8, stages=3)
+    plan = plan if activations == "bf16" else replace(plan, path=hopper.FP8, stages=4)
+    for m in 130, 300, 700:
+        tokens = workload.tokens(m)
+        deals.append(dealing.deal(tokens.problem, plan))
+        forced = tokens.forced(plan)
+        tokens.check(first := forced(workload.layer))
+        assert all(torch.equal(forced(workload.layer), first) for _ in range(30))
+    assert any(deal.tiles for deal in deals)
+
+
+def test_the_fp8_cores_keep_their_bound_on_positive_operands():
+    """Sums that stayed in those cores would come out a quarter too small."""
+    weight = quantize(torch.rand(4096, 18944, device="cuda"))
+    layer, x = MXFP4Linear(weight, activations="mxfp8"), torch.rand(2048, 18944, device="cuda")
+    assert path_of(layer, x) == hopper.FP8
+    expected = torch.from_numpy(oracle.mxfp8(oracle.numbers(x[:64]))).cuda()
+    error = (layer(x)[:64] / (expected @ dequantize(weight, torch.float64).T) - 1).abs().max()
+    print(f"FP8 cores, positive operands: off by {error:.2e} at most")
+    assert error <= 2**-11
+
+
+@pytest.mark.parametrize("drop", [11, 12])
+def test_only_a_weight_that_is_exact_in_e4m3_takes_the_fp8_cores(drop, notices):
+    codes = torch.randint(256, (4096, 2048), dtype=torch.uint8, device="cuda")
+    scales = 127 - torch.randint(drop + 1, (4096, 128), dtype=torch.uint8, device="cuda")
+    q = MXFP4Tensor(codes, scales, (4096, 4096))
+    layer = MXFP4Linear(q, activations="mxfp8")
+    assert ("does without triton_fp8" in notices.text) == (drop == 12)
+    identity = torch.eye(4096, dtype=torch.bfloat16, device="cuda")
+    assert (path_of(layer, identity) == hopper.FP8) == (drop == 11)
+    assert torch.equal(layer(identity).T.float(), dequantize(q))
 
 
 def test_layers_and_inputs_that_share_a_kernel_keep_their_own_descriptors():

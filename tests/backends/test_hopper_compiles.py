@@ -9,6 +9,8 @@ import torch
 from mxfp4_linear.backends import backend_of, steps
 from mxfp4_linear.planning import Problem, devices, hopper, ranked
 from tests.backends.offline import (
+    MULTIPLIES,
+    activations_for,
     can_split,
     compile_plan,
     compiling_for,
@@ -30,17 +32,16 @@ SAMPLE = hopper.TILES[::11]
 )
 @pytest.mark.parametrize("split_k", [1, 3])
 def test_weights_are_decoded_in_registers_and_nothing_spills(tile, split_k):
-    problem = Problem(
-        tile.block_m, 5008, 12352 if tile.path == hopper.STREAM else 12296, bias_dtype="bfloat16"
-    )
+    k = 12352 if tile.path == hopper.STREAM else 12296
+    problem = Problem(tile.block_m, 5008, k, activations_for(tile), bias_dtype="bfloat16")
     plan = replace(
         tile, split_k=split_k if can_split(tile) else 1, stages=hopper.STAGES[tile.path][0]
     )
-    kernel = compile_plan(problem, plan)[0]
+    kernel = compile_plan(problem, plan)[tile.path == hopper.FP8]  # which first quantizes x
     assert resources(kernel)["STACK"] == 0
     assert kernel.metadata.shared <= hopper.tiles.shared_bytes(problem, plan)
     opcodes = Counter(text.split()[0].partition(".")[0] for text in main_loop(kernel))
-    assert opcodes["HGMMA" if tile.path == hopper.PIPELINE else "HMMA"]
+    assert opcodes[MULTIPLIES[tile.path]]
     assert not opcodes.keys() & {"SHFL", "STS"}
 
 

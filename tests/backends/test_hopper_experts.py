@@ -20,7 +20,14 @@ from mxfp4_linear.planning.experts_problem import (
     Routing,
 )
 from mxfp4_linear.planning.hopper import tiles
-from tests.backends.offline import compile_experts, main_loop, resources, tile_name
+from tests.backends.offline import (
+    MULTIPLIES,
+    activations_for,
+    compile_experts,
+    main_loop,
+    resources,
+    tile_name,
+)
 from tests.expert_cases import VARIED, Case, plans_for, run_plan
 
 
@@ -35,6 +42,7 @@ PLANS = [
         for both in zip(itertools.cycle(hopper.PAIR_TILES), hopper.TOKEN_TILES)
     ),
     *(ExpertsPlan(GROUPED, tile, second_like(tile)) for tile in hopper.GROUPED_TILES),
+    *(ExpertsPlan(GROUPED, tile, tile) for tile in hopper.FP8_TILES),
 ]
 SAMPLE = PLANS[0], PLANS[len(hopper.TOKEN_TILES)]
 
@@ -56,24 +64,26 @@ def on_hopper():
 )
 def test_weights_are_decoded_in_registers_and_nothing_spills(plan):
     gpt_oss = Nonlinearity.named("swiglu_oai")
-    problem = ExpertsProblem(8, Routing(4, 16, 32), 12296, 12304, nonlinearity=gpt_oss)
+    sizes = 8, Routing(4, 16, 32), 12296, 12304
+    problem = ExpertsProblem(*sizes, activations_for(plan.up), nonlinearity=gpt_oss)
     kernels = compile_experts(problem, plan, bias=True)
-    assert len(kernels) == (2 if plan.path == PAIRS else 4)
+    assert len(kernels) == {tiles.DECODE: 2, tiles.PIPELINE: 4, tiles.FP8: 6}[plan.up.path]
     assert [resources(kernel)["STACK"] for kernel in kernels] == [0] * len(kernels)
-    gemms = kernels if plan.path == PAIRS else kernels[1:3]
+    gemms = kernels if plan.path == PAIRS else [k for k in kernels if "grouped" in k.name]
     for kernel, tile in zip(gemms, (plan.up, plan.down), strict=True):
         assert kernel.metadata.shared <= tiles.shared_bytes(problem.up.dense, tile)
         opcodes = Counter(text.split()[0].partition(".")[0] for text in main_loop(kernel))
-        assert opcodes["HMMA" if plan.path == PAIRS else "HGMMA"]
+        assert opcodes[MULTIPLIES[tile.path]]
         assert not opcodes.keys() & {"SHFL", "STS"}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("plan", PLANS, ids=name_of)
 def test_every_tile_on_ragged_sizes(on_hopper, plan):
-    case = Case(24, 3, 2120, 1100, nonlinearity="swiglu_oai", bias=True)
+    case = Case(24, 3, 2120, 1100, activations_for(plan.up), nonlinearity="swiglu_oai", bias=True)
     module = case.module("cuda")
-    for m in (3,) if plan.path == PAIRS else (9, 4 * plan.up.block_m):  # every height, in turns
+    few = 129 if plan.up.path == tiles.FP8 else 9
+    for m in (3,) if plan.path == PAIRS else (few, 4 * plan.up.block_m):  # every height, in turns
         inputs = case.tokens(m, "cuda")
         y = run_plan(module, plan, *inputs)
         case.check(y, *inputs)

@@ -7,12 +7,14 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
+from mxfp4_linear import shortcuts
 from mxfp4_linear.backends import backend_of
 from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Problem, devices, hopper
@@ -91,6 +93,10 @@ def compare_launches(library):
         driver.stream += 8
         elsewhere, _ = driver.record(run, (x, *rest))
         assert by_triton != elsewhere == driver.record(backend.runner(problem, plan), (x, *rest))[0]
+        with patch.dict(shortcuts.TESTED, triton=()):  # the public route encodes every time
+            run = backend.runner(problem, plan)
+            for _ in range(3):
+                assert driver.record(run, (x, *rest)) == (elsewhere, descriptors)
 
 
 if __name__ == "__main__":

@@ -156,7 +156,12 @@ def test_a_wrong_producer_is_replaced_by_plain_torch(notices, producer, tamper):
     made, _ = row_reference.map_rows(inputs[0], 1, producer, inputs[1], weight, eps=1e-5)
     with emulated() as gpu:
         layer = CASE.layer()
-        gpu.tamper = rewriting(*tamper, lambda launch: launch.constants.get("KIND") == producer)
+        gpu.tamper = rewriting(
+            *tamper,
+            lambda launch: (
+                launch.name == "map_kernel" and launch.constants["FOLD"].kind == producer
+            ),
+        )
         warming.warm_up([layer.packed], x.dtype, 2, producers=True)
         assert culprits(notices) == [f"fused_{producer}"] * (producer != "layer_norm")
         y, _ = fused.linear(x, None, weight, None, 1e-5, producer, *layer.packed.flatten())

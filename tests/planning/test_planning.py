@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from mxfp4_linear import plan, planning, use_table
 from mxfp4_linear.planning import Problem, devices, hopper, tables
+from mxfp4_linear.planning.hopper import dealing
 
 ENTRY = {
     "n": 1000, "k": 3000, "m": [3, 5], "activations": ["bf16"], "evidence": "timed",
@@ -167,6 +168,40 @@ def test_the_stream_kernel_is_not_given_what_it_cannot_read(change):
     problem = Problem(16, 8192, 4096)
     assert hopper.allows(problem, stream)
     assert not hopper.allows(replace(problem, **change), stream)
+
+
+def test_the_fp8_cores_take_only_many_quantized_tokens():
+    def path(m=4096, activations="mxfp8", **options):
+        return plan(m, 8192, 8192, "h100", activations, **options).path
+
+    assert path() == path(activations="mxfp4") == hopper.FP8
+    others = path(128), path(activations="bf16"), path(batch_invariant=True)
+    assert hopper.FP8 not in {*others, path(unavailable=(hopper.FP8,))}
+
+
+@pytest.mark.parametrize(
+    ("device", "activations", "m", "sharing"),
+    [
+        ("h100", "mxfp8", 128, {"bf16", "mxfp4", "mxfp8"}),
+        ("h100", "mxfp8", 129, {"mxfp4", "mxfp8"}),
+        ("h100", "bf16", 129, {"bf16"}),
+        ("a100", "bf16", 9000, {"bf16", "mxfp4", "mxfp8"}),
+        ("mi355x", "mxfp8", 1, {"mxfp8"}),
+    ],
+)
+def test_a_timed_plan_serves_operands_of_its_own_format(device, activations, m, sharing):
+    assert {*devices.sharing_plans(activations, m, devices.family_named(device))} == sharing
+
+
+@settings(derandomize=True, deadline=None)
+@given(m=st.integers(129, 9000), n=st.integers(1, 60_000), k=st.integers(1, 60_000))
+def test_every_program_of_a_deal_gets_a_step_and_none_waits_for_an_absent_one(m, n, k):
+    problem, tile = Problem(m, n, k), planning.Plan(hopper.PIPELINE, 256, 128, 64, 1, 8, 4)
+    deal = dealing.deal(problem, tile)
+    tiles, steps = math.ceil(m / 256) * math.ceil(n / 128), math.ceil(k / 64)
+    assert deal.tiles <= tiles and deal.dealers <= deal.programs <= 132
+    assert deal.tiles * steps >= deal.dealers or not deal.tiles
+    assert tiles * steps * 64 / 132 <= deal.columns <= math.ceil(tiles / 132) * steps * 64
 
 
 def test_only_large_weights_are_streamed():

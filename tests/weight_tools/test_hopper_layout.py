@@ -60,7 +60,17 @@ def test_shifts_and_masks_give_the_tensor_cores_fragments(magnitude):
                 rows = lanes // 4 + 8 * (register % 2)
                 columns = 16 * fragment + 8 * (register // 2) + 2 * (lanes % 4) + half
                 decoded[rows, columns] = bf16(bits & 0x81C081C0, half) * bf16(scale, register % 2)
-    assert torch.equal(decoded * 2.0 ** scales[-1, 0].item(), dequantize(q, torch.float64))
+    assert torch.equal(decoded * 2.0 ** scales[1, 0].item(), dequantize(q, torch.float64))
+
+
+@pytest.mark.parametrize("drop", range(9, 15))
+def test_a_row_fits_e4m3_while_its_least_value_is_normal_there(drop):
+    w = torch.zeros(2, 40, 200)
+    w[..., 0], w[1, 37, 96], w[1, 37, 97] = 6, 6 * 2.0**-drop, 0.5 * 2.0**-drop
+    _, scales = hopper.shuffle(quantize(w))
+    is_normal = 0.5 * 2.0**-drop * 384 / 6 >= torch.finfo(torch.float8_e4m3fn).smallest_normal
+    assert hopper.fits_e4m3(scales, 40) == is_normal
+    assert hopper.fits_e4m3(scales[0], 40)
 
 
 def test_only_an_extreme_spread_of_scales_is_inexact():

@@ -16,12 +16,14 @@ from mxfp4_linear.nonlinearity import Nonlinearity, taking_turns
 from mxfp4_linear.packed import LayerSpec, PackedExperts, PackedWeight, Route, Signature
 from mxfp4_linear.planning.devices import Family
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
+from mxfp4_linear.planning.hopper.tiles import FP8
 from weight_tools import codec
 
 _TOKENS, _FEATURES, _KINDS = 13, 61, 3  # the periods of tokens, of rows and of experts
 _TERMS = 1024  # about how many of a sum's terms are not zero, at most
+_X_EXPONENT = 7  # weights as large as the gates would be unfit for Hopper's FP8 cores
 _ONE, _MINUS_ONE = 2, 10  # as codes
-_LAST_PLACES = 2.0**-19
+_LAST_PLACES, _FP8_PLACES = 2.0**-19, 2.0**-10
 
 
 class ExpertsProbe:
@@ -49,8 +51,8 @@ class ExpertsProbe:
         units = ((7, up) if problem.nonlinearity.is_gated else (-2,)), (-8,)
         widths = (problem.hidden, problem.hidden), (problem.intermediate, _TERMS)
         self._matrices = [
-            [dice.weight(self._codes(*width), 127 + unit) for unit in parts]
-            for parts, width in zip(units, widths, strict=True)
+            [dice.weight(self._codes(*width), 127 + unit - carried) for unit in parts]
+            for parts, width, carried in zip(units, widths, (_X_EXPONENT, 0), strict=True)
         ]
         self._biases = [
             dtype
@@ -60,7 +62,8 @@ class ExpertsProbe:
             for parts, dtype in zip(units, biases, strict=True)
         ]
         self._transforms = [dice.transform(each) for each in transforms]
-        self._x = self._thinned(dice.signs(_TOKENS, problem.hidden), _TERMS).to(self._dtype)
+        signs = self._thinned(dice.signs(_TOKENS, problem.hidden), _TERMS)
+        self._x = (signs * 2**_X_EXPONENT).to(self._dtype)
         top_k, count, _ = problem.routing
         self._kinds = dice.integers(0, min(_KINDS, count) - 1, _TOKENS, top_k)
         self._kinds[1::3, -1] = -1
@@ -74,7 +77,11 @@ class ExpertsProbe:
         def fill(out: Tensor) -> None:
             backends.backend_of(self._family).experts_runner(problem, plan)(x, route, packed, out)
 
-        return fault_of(fill, problem.m, *self._expectation)
+        expected, slack = self._expectation
+        if plan.down.path == FP8:  # those cores keep fewer bits than sums of h have
+            rounding = 2 * max(torch.finfo(expected.dtype).eps, _FP8_PLACES)
+            slack = (0 if slack is None else slack) + rounding * expected.abs().amax(1, True)
+        return fault_of(fill, problem.m, expected, slack)
 
     def _codes(self, k: int, most_terms: int) -> Tensor:
         codes = torch.where(self._dice.signs(_KINDS, _FEATURES, k) > 0, _ONE, _MINUS_ONE)

@@ -19,23 +19,29 @@ from mxfp4_linear.kernels.hopper.registers import (
     scale_layout,
     sum_over_warps,
 )
+from mxfp4_linear.kernels.hopper.renamed import copy_to_shared
 from mxfp4_linear.kernels.hopper.weights import (
     locate,
     output_factor,
-    prefetch_weights,
+    prefetch_strips,
     strips_of,
 )
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
 
-# Triton renamed this after 3.6.
-copy_to_shared = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
-
 
 @gluon.jit
 def word_places(
-    base_ptr, tile_n, first_tile, N: gl.constexpr, K: gl.constexpr, BN: gl.constexpr,
-    BK: gl.constexpr, TILE_WORDS: gl.constexpr, LAYOUT: gl.constexpr, PARTS: gl.constexpr,
-):  # fmt: skip
+    base_ptr,
+    tile_n,
+    first_tile,
+    N: gl.constexpr,
+    K: gl.constexpr,
+    BN: gl.constexpr,
+    BK: gl.constexpr,
+    TILE_WORDS: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    PARTS: gl.constexpr,
+):
     """Pointers [strips * warps, words] to the first step's words, and the tile of K of each.
 
     Runs of PARTS warps share K.
@@ -146,23 +152,39 @@ def multiply_steps(
     return _multiply(words, buffers, STEPS - 1, acc)
 
 
-@gluon.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["bias_ptr"])
+@gluon.jit(do_not_specialize=["M", "prefetch"], do_not_specialize_on_alignment=["bias_ptr"])
 def decode_kernel(
-    x_ptr, codes_ptr, scales_ptr, bias_ptr, out_ptr, M,
-    N: gl.constexpr, K: gl.constexpr, WIDTH: gl.constexpr, TERMS: gl.constexpr,
-    BM: gl.constexpr, BN: gl.constexpr, BK: gl.constexpr, SPLIT: gl.constexpr,
-    PREFETCH: gl.constexpr, AHEAD: gl.constexpr,
-):  # fmt: skip
+    x_ptr,
+    codes_ptr,
+    scales_ptr,
+    bias_ptr,
+    out_ptr,
+    M,
+    prefetch,
+    GRID: gl.constexpr,
+    WIDTH: gl.constexpr,
+    TERMS: gl.constexpr,
+    BK: gl.constexpr,
+    AHEAD: gl.constexpr,
+):
+    """The first AHEAD programs ask L2 for up to `prefetch` tiles of each of their strips."""
+    N: gl.constexpr = GRID.n
+    K: gl.constexpr = GRID.k
+    BM: gl.constexpr = GRID.block_m
+    BN: gl.constexpr = GRID.block_n
     WARPS: gl.constexpr = gl.num_warps()
-    STEP_TILES: gl.constexpr = WARPS * BK // 64
-    STEPS: gl.constexpr = (K + SPLIT * WARPS * BK - 1) // (SPLIT * WARPS * BK)
-    RAGGED: gl.constexpr = SPLIT * STEPS * WARPS * BK != WIDTH
-    threads = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    prefetch_weights(
-        codes_ptr, scales_ptr, threads, M, N, K, BM, BN, SPLIT, STEPS * STEP_TILES, PREFETCH, AHEAD
-    )
-    tile_m, tile_n, part = locate(gl.program_id(0), M, N, BM, BN, SPLIT)
-    first_tile = part * (STEPS * STEP_TILES)
+    STEPS: gl.constexpr = GRID.steps
+    PART_TILES: gl.constexpr = STEPS * WARPS * BK // 64
+    RAGGED: gl.constexpr = GRID.split * PART_TILES * 64 != WIDTH
+    tile_m, tile_n, part = locate(gl.program_id(0), M, N, BM, BN, GRID.split)
+    first_tile = part * PART_TILES
+    if prefetch > 0:
+        threads = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+        is_first = (tile_m == 0) & (gl.program_id(0) < AHEAD)
+        count = gl.where(is_first, gl.minimum(prefetch, PART_TILES), 0)
+        first = tile_n * (BN // 16)
+        end = gl.minimum(first + BN // 16, (N + 15) // 16)
+        prefetch_strips(codes_ptr, scales_ptr, threads, first, end, first_tile, count, K)
     SCALES: gl.constexpr = scale_layout(BN // 16 * WARPS, BK // 8, WARPS)
     CODES: gl.constexpr = code_layout(WARPS)
     code_places = word_places(codes_ptr, tile_n, first_tile, N, K, BN, BK, 128, CODES, WARPS)

@@ -1,9 +1,10 @@
-"""Hopper's experts for many tokens: `pipeline`'s main loop over a table of tiles.
+"""Hopper's experts for many tokens: the dense kernel's main loops over a table of tiles.
 
-out [pairs, features] from bf16 x [TERMS * M, width] and a stack of [n, k] weights. A piece of work
-is one tile of the table by BN rows of its expert. One warp streams the weights by TMA. That cannot
-gather, so two more fetch each pair's row of x by cp.async. Experts differ widely in their number of
-pairs, so a tile that fills only a half or a quarter of BM takes a loop of that height.
+out [pairs, features] from a stack of [n, k] weights and x, which is bf16 [TERMS * M, width], or
+E4M3 with a scale for each row. A piece of work is one tile of the table by BN rows of its expert.
+One warp streams the weights by TMA. That cannot gather, so two more fetch each pair's row of x by
+cp.async. Experts differ widely in their number of pairs, so a tile that fills only a half or a
+quarter of BM takes a loop of that height.
 """
 
 from typing import NamedTuple
@@ -21,14 +22,22 @@ from mxfp4_linear.kernels.expert_epilogue import (
     is_gated,
     store_pairs,
 )
-from mxfp4_linear.kernels.hopper.decode import copy_to_shared
-from mxfp4_linear.kernels.hopper.pipeline import load_weights, multiply_steps
-from mxfp4_linear.kernels.hopper.rings import advance, barriers, in_shorter_slots, ring
+from mxfp4_linear.kernels.hopper.e4m3 import load_tops, with_row_scales
+from mxfp4_linear.kernels.hopper.loops import (
+    begin_turns,
+    end_turns,
+    load_weights,
+    multiply_bf16,
+    multiply_e4m3,
+)
+from mxfp4_linear.kernels.hopper.renamed import copy_to_shared
+from mxfp4_linear.kernels.hopper.rings import advance, barriers, here, in_shorter_slots, ring
 from mxfp4_linear.kernels.hopper.weights import (
     in_bands,
     matrix_of,
     output_factor,
     prefetch_strips,
+    scale_rows,
 )
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
 from mxfp4_linear.kernels.routing import pairs_of, tile_record
@@ -65,8 +74,8 @@ def _halvings(count, BM: gl.constexpr, HEIGHTS: gl.constexpr):
 
 
 @gluon.jit
-def _stream_weights(codes, scales, table_ptr, rings, SIZES: gl.constexpr):
-    x_ring, code_ring, _, filled, emptied = rings
+def _stream_weights(codes, scales, table_ptr, x_ring, rings, SIZES: gl.constexpr):
+    code_ring, _, filled, emptied = rings
     N: gl.constexpr = SIZES.n
     STAGES: gl.constexpr = filled.shape[0]
     GROUPS: gl.constexpr = code_ring.shape[0] // STAGES
@@ -89,37 +98,40 @@ def _stream_weights(codes, scales, table_ptr, rings, SIZES: gl.constexpr):
                 strip = (tile_n * GROUPS + group) * STRIPS
                 # Past N lies the next expert. Past the stack, TMA fetches nothing.
                 strip = gl.where(strip < ALL_STRIPS, strip + expert * ALL_STRIPS, codes.shape[0])
-                load_weights(codes, scales, rings, strip, strip + expert, step, slot, group)
+                corner = strip, strip + expert * (scale_rows(N, SIZES.k) - ALL_STRIPS), step
+                load_weights(codes, scales, rings, corner, slot, group)
             slot, phase = advance(slot, phase, STAGES)
 
 
 @gluon.jit
-def _gather(x_ptr, table_ptr, rings, M, SIZES: gl.constexpr, HEIGHTS: gl.constexpr):
-    x_ring, code_ring, _, filled, _ = rings
+def _gather(x_ptr, table_ptr, x_ring, rings, M, SIZES: gl.constexpr, HEIGHTS: gl.constexpr):
+    code_ring, _, filled, _ = rings
     N: gl.constexpr = SIZES.n
     BM: gl.constexpr = x_ring.shape[1]
     BN: gl.constexpr = code_ring.shape[0] // filled.shape[0] * code_ring.shape[1] * 16
 
     wait_for_previous_kernel(True)
-    tiles = gl.load(table_ptr)
+    tiles, x_ptr = gl.load(table_ptr), here(x_ptr)
     slot, phase = 0, 1
     for work in range(gl.program_id(0), tiles * ((N + BN - 1) // BN), gl.num_programs(0)):
         record, _expert, count, _tile_n = _locate(table_ptr, work, tiles, N, BM, BN)
         halvings = _halvings(count, BM, HEIGHTS)
         for level in gl.static_range(HEIGHTS):
             if halvings == level:
-                tile = record, count
-                slot, phase = _gather_tile(x_ptr, rings, tile, slot, phase, M, SIZES, BM >> level)
+                tile, place = (record, count), (slot, phase)
+                slot, phase = _gather_tile(x_ptr, x_ring, rings, tile, place, M, SIZES, BM >> level)
 
 
 @gluon.jit
-def _gather_tile(x_ptr, rings, tile, slot, phase, M, SIZES: gl.constexpr, HEIGHT: gl.constexpr):
-    x_ring, _, _, filled, emptied = rings
+def _gather_tile(x_ptr, x_ring, rings, tile, place, M, SIZES: gl.constexpr, HEIGHT: gl.constexpr):
+    _, _, filled, emptied = rings
+    slot, phase = place
     WIDTH: gl.constexpr = SIZES.width
     BK: gl.constexpr = x_ring.shape[2]
     STAGES: gl.constexpr = filled.shape[0]
     TERMS: gl.constexpr = x_ring.shape[0] // STAGES
-    COPY: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [_GATHERING_WARPS, 1], [1, 0])
+    RUN: gl.constexpr = 128 // x_ring.dtype.primitive_bitwidth  # 16 bytes
+    COPY: gl.constexpr = gl.BlockedLayout([1, RUN], [4, 8], [_GATHERING_WARPS, 1], [1, 0])
 
     pairs = pairs_of(tile[0], gl.arange(0, HEIGHT, gl.SliceLayout(1, COPY)), tile[1])[:, None]
     columns = gl.arange(0, BK, gl.SliceLayout(0, COPY))[None, :]
@@ -131,8 +143,8 @@ def _gather_tile(x_ptr, rings, tile, slot, phase, M, SIZES: gl.constexpr, HEIGHT
         if WIDTH % BK != 0:
             wanted &= columns < WIDTH - step * BK
         for term in gl.static_range(TERMS):
-            place = x_slots.index(slot * (x_slots.shape[0] // STAGES) + term)
-            copy_to_shared(place, pointers + term * M * WIDTH, wanted)
+            block = x_slots.index(slot * (x_slots.shape[0] // STAGES) + term)
+            copy_to_shared(block, pointers + term * M * WIDTH, wanted)
         async_copy.mbarrier_arrive(filled.index(slot), increment_count=False)
         pointers += BK
         slot, phase = advance(slot, phase, STAGES)
@@ -143,33 +155,56 @@ def _gather_tile(x_ptr, rings, tile, slot, phase, M, SIZES: gl.constexpr, HEIGHT
 def _multiply(
     pointers,
     table_ptr,
+    x_ring,
     rings,
     SIZES: gl.constexpr,
     NONLINEARITY: gl.constexpr,
     HEIGHTS: gl.constexpr,
     GROUP: gl.constexpr,
 ):
-    codes_ptr, scales_ptr, bias_ptr, out_ptr = pointers
-    x_ring, code_ring, _, filled, _ = rings
+    codes_ptr, scales_ptr, x_scales_ptr, bias_ptr, out_ptr = pointers
+    code_ring, _, filled, _ = rings
     N: gl.constexpr = SIZES.n
     K: gl.constexpr = SIZES.k
     BM: gl.constexpr = x_ring.shape[1]
     STEPS: gl.constexpr = (K + x_ring.shape[2] - 1) // x_ring.shape[2]
     GROUPS: gl.constexpr = code_ring.shape[0] // filled.shape[0]
-    BN: gl.constexpr = GROUPS * code_ring.shape[1] * 16
+    STRIPS: gl.constexpr = code_ring.shape[1]
+    TERMS: gl.constexpr = x_ring.shape[0] // filled.shape[0]
+    BN: gl.constexpr = GROUPS * STRIPS * 16
 
+    table_ptr, scales_ptr = here(table_ptr), here(scales_ptr)
+    begin_turns(GROUP, GROUPS)
     wait_for_previous_kernel(True)
     tiles = gl.load(table_ptr)
-    slot, phase = 0, 0
+    place = gl.to_tensor(0), gl.to_tensor(0)
     for work in range(gl.program_id(0), tiles * ((N + BN - 1) // BN), gl.num_programs(0)):
         record, expert, count, tile_n = _locate(table_ptr, work, tiles, N, BM, BN)
-        factor = output_factor(matrix_of(codes_ptr, scales_ptr, expert, N, K)[1], N, K)
+        piece = record, expert, count, tile_n * GROUPS + GROUP
+        own_scales_ptr = matrix_of(codes_ptr, scales_ptr, expert, N, K)[1]
+        if x_scales_ptr is None:
+            factor = output_factor(own_scales_ptr, N, K)
+        else:
+            tops = load_tops(own_scales_ptr, piece[3] * STRIPS, STRIPS, N, K)
         halvings = _halvings(count, BM, HEIGHTS)
         for level in gl.static_range(HEIGHTS):
             if halvings == level:
-                acc, slot, phase = multiply_steps(rings, slot, phase, STEPS, GROUP, BM >> level)
-                piece = record, expert, count, tile_n * GROUPS + GROUP
-                _store(out_ptr, acc * factor, bias_ptr, piece, SIZES.features, NONLINEARITY)
+                xs = (in_shorter_slots(x_ring, BM >> level),)
+                if x_scales_ptr is None:
+                    sums, place = multiply_bf16(xs, rings, place, STEPS, TERMS, GROUP)
+                    acc = sums[0] * factor
+                else:
+                    sums, place = multiply_e4m3(xs, rings, place, STEPS, tops, GROUP)
+                    acc = with_row_scales(sums[0], own_scales_ptr, piece[3] * STRIPS * 16, N, K)
+                    acc = _with_x_scales(acc, x_scales_ptr, record, count, SIZES.pairs_per_row)
+                _store(out_ptr, acc, bias_ptr, piece, SIZES.features, NONLINEARITY)
+    end_turns(GROUP, GROUPS)
+
+
+@gluon.jit
+def _with_x_scales(acc, x_scales_ptr, record, count, PAIRS_PER_ROW: gl.constexpr):
+    pairs = pairs_of(record, gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout)), count)
+    return acc * gl.load(x_scales_ptr + gl.maximum(pairs, 0) // PAIRS_PER_ROW)[None, :]
 
 
 @gluon.jit
@@ -200,6 +235,7 @@ def grouped_kernel(
     codes,
     scales,
     x_ptr,
+    x_scales_ptr,
     codes_ptr,
     scales_ptr,
     bias_ptr,
@@ -225,23 +261,24 @@ def grouped_kernel(
     """
     if PREFETCH > 0:
         _prefetch(codes_ptr, scales_ptr, table_ptr, SIZES.n, SIZES.k, BM, BN, PREFETCH)
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
+    ELEMENT: gl.constexpr = x_ptr.dtype.element_ty
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, ELEMENT.primitive_bitwidth, rank=2)
+    x_ring = gl.allocate_shared_memory(ELEMENT, [STAGES * TERMS, BM, BK], SWIZZLED)
     rings = (
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES * TERMS, BM, BK], SWIZZLED),
         ring(codes, STAGES * GROUPS),
         ring(scales, STAGES * GROUPS),
         barriers(STAGES, 1 + 32 * _GATHERING_WARPS),
         barriers(STAGES, GROUPS),
     )
     hopper.fence_async_shared()
-    pointers = codes_ptr, scales_ptr, bias_ptr, out_ptr
+    pointers = codes_ptr, scales_ptr, x_scales_ptr, bias_ptr, out_ptr
     gl.warp_specialize(
         [
-            (_multiply, (pointers, table_ptr, rings, SIZES, NONLINEARITY, HEIGHTS, job))
+            (_multiply, (pointers, table_ptr, x_ring, rings, SIZES, NONLINEARITY, HEIGHTS, job))
             if job < GROUPS
-            else (_gather, (x_ptr, table_ptr, rings, M, SIZES, HEIGHTS))
+            else (_gather, (x_ptr, table_ptr, x_ring, rings, M, SIZES, HEIGHTS))
             if job == GROUPS
-            else (_stream_weights, (codes, scales, table_ptr, rings, SIZES))
+            else (_stream_weights, (codes, scales, table_ptr, x_ring, rings, SIZES))
             for job in (0, 1, 2, 3, 4, 5)[: GROUPS + 2]
         ],
         (4, 4, 4, _GATHERING_WARPS, 1)[4 - GROUPS :],

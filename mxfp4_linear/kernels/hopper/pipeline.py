@@ -1,128 +1,127 @@
-"""Hopper's prefill GEMM: out [SPLIT, M, N] from bf16 x [TERMS * M, K] and preshuffled weights.
+"""Hopper's GEMM for many tokens: out [split, M, N] from x and preshuffled weights.
 
-Written in Gluon, Triton's explicit dialect, because its warps have different jobs. One warp streams
-x, codes and scales into rings in shared memory by TMA, which reads zeros past every edge. Each of
-GROUPS warpgroups decodes its BN / GROUPS features and multiplies them by the same BM tokens. They
-never wait for one another, so one decodes while another has the tensor cores. A program stays
-resident and takes every n-th piece of work: BM by BN of one split of K.
+x is bf16 [TERMS * M, K], or E4M3 [M, K] with a scale for each token. Written in Gluon, Triton's
+explicit dialect, because its warps have different jobs. One warp streams x, codes and scales into
+rings in shared memory by TMA, which reads zeros past every edge. Each of GROUPS warpgroups decodes
+its share of a tile's features and multiplies them by the same tokens. A program stays resident, and
+takes the pieces of work that `dealing` gives it.
 """
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from mxfp4_linear.kernels.epilogue import store_tile
-from mxfp4_linear.kernels.hopper.registers import code_layout, decode_words, scale_layout
-from mxfp4_linear.kernels.hopper.rings import advance, barriers, in_shorter_slots, ring, tma_load
-from mxfp4_linear.kernels.hopper.weights import (
-    locate,
-    output_factor,
-    prefetch_weights,
+from mxfp4_linear.kernels.hopper.dealing import add_published, piece, publish, turns
+from mxfp4_linear.kernels.hopper.e4m3 import load_tops, with_row_scales
+from mxfp4_linear.kernels.hopper.loops import (
+    begin_turns,
+    end_turns,
+    load_weights,
+    multiply_bf16,
+    multiply_e4m3,
 )
+from mxfp4_linear.kernels.hopper.renamed import tma_load
+from mxfp4_linear.kernels.hopper.rings import advance, barriers, here, ring
+from mxfp4_linear.kernels.hopper.weights import output_factor, prefetch_strips
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
 
 
 @gluon.jit
-def _decode(codes_buffer, scales_buffer, PRODUCT: gl.constexpr):
-    """The weights in one slot of the rings, as wgmma's register operand."""
-    codes = codes_buffer.load(code_layout(4))
-    scales = scales_buffer.load(scale_layout(scales_buffer.shape[0], scales_buffer.shape[1], 4))
-    w = decode_words(codes, scales, 4)
-    return gl.convert_layout(w, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
+def _drawn_back(first_token, HEIGHT: gl.constexpr, M):
+    """Where a layer starts. The last one repeats tokens, as TMA is slow to fill rows with zeros."""
+    return gl.maximum(gl.minimum(first_token, M - HEIGHT), 0)
 
 
 @gluon.jit
-def load_weights(codes, scales, rings, code_row, scale_row, step, slot, GROUP: gl.constexpr):
-    """Start one warpgroup's share of a step's weights on its way into `slot`."""
-    x_ring, code_ring, scale_ring, filled, _ = rings
-    BK: gl.constexpr = x_ring.shape[2]
-    at, done = slot * (code_ring.shape[0] // filled.shape[0]) + GROUP, filled.index(slot)
-    tma_load(codes, [code_row, step * (BK * 2)], done, code_ring.index(at))
-    tma_load(scales, [scale_row, step * (BK // 8)], done, scale_ring.index(at))
-
-
-@gluon.jit
-def multiply_steps(
-    rings, slot, phase, STEPS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr
-):
-    """The main loop: one warpgroup's sums [its features, TOKENS], and where the rings then are."""
-    x_ring, code_ring, scale_ring, filled, emptied = rings
+def _load(sources, xs, rings, M, deal, GRID: gl.constexpr):
+    codes, scales, layers = sources
+    code_ring, _, filled, emptied = rings
     STAGES: gl.constexpr = filled.shape[0]
-    TERMS: gl.constexpr = x_ring.shape[0] // STAGES
+    TERMS: gl.constexpr = xs[0].shape[0] // STAGES
     GROUPS: gl.constexpr = code_ring.shape[0] // STAGES
-    PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 16])
-    x_slots = in_shorter_slots(x_ring, TOKENS)
-    ROWS: gl.constexpr = code_ring.shape[1] * 16
-    acc = gl.zeros((ROWS, TOKENS), gl.float32, PRODUCT)
-    for _ in range(STEPS):
-        mbarrier.wait(filled.index(slot), phase)
-        at = slot * GROUPS + GROUP
-        w = _decode(code_ring.index(at), scale_ring.index(at), PRODUCT)
-        # Each wgmma is waited for: before CUDA 13.3, ptxas may reuse its registers too early.
-        for term in gl.static_range(TERMS):
-            block = x_slots.index(slot * (x_slots.shape[0] // STAGES) + term).permute((1, 0))
-            acc = hopper.warpgroup_mma(w, block, acc)
-        tl.debug_barrier()  # one thread arrives for all four warps
-        mbarrier.arrive(emptied.index(slot))
-        slot, phase = advance(slot, phase, STAGES)
-    return acc, slot, phase
-
-
-@gluon.jit
-def _load(sources, rings, M, pieces, SPLIT: gl.constexpr, STEPS: gl.constexpr, N: gl.constexpr):
-    x, codes, scales = sources
-    x_ring, code_ring, _, filled, emptied = rings
-    BM: gl.constexpr = x.block_type.shape[0]
-    BK: gl.constexpr = x.block_type.shape[1]
-    STRIPS: gl.constexpr = codes.block_type.shape[0]
-    STAGES: gl.constexpr = filled.shape[0]
-    TERMS: gl.constexpr = x_ring.shape[0] // STAGES
-    GROUPS: gl.constexpr = code_ring.shape[0] // STAGES
+    X_BYTES: gl.constexpr = TERMS * layers[0].block_type.nbytes // xs[0].shape[1] * GRID.block_m
     WEIGHT_BYTES: gl.constexpr = codes.block_type.nbytes + scales.block_type.nbytes
 
+    if deal[0] is not None:
+        M, deal = here(M), (here(deal[0]), here(deal[1]))
+    first_turn, end_turn = turns(M, deal, GRID)
     wait_for_previous_kernel(True)
     let_next_kernel_start(True)
     slot, phase = 0, 1  # phase 1 of a fresh barrier counts as past, so the rings start empty
-    for work in range(gl.program_id(0), pieces, gl.num_programs(0)):
-        tile_m, tile_n, part = locate(work, M, N, BM, GROUPS * STRIPS * 16, SPLIT)
-        for step in range(part * STEPS, (part + 1) * STEPS):
+    for turn in range(first_turn, end_turn):
+        tile_m, tile_n, _part, first_step, steps = piece(turn, M, deal, GRID)
+        for step in range(first_step, first_step + steps):
             mbarrier.wait(emptied.index(slot), phase)
             done = filled.index(slot)
-            mbarrier.expect(done, TERMS * x.block_type.nbytes + GROUPS * WEIGHT_BYTES)
+            mbarrier.expect(done, X_BYTES + GROUPS * WEIGHT_BYTES)
             for group in gl.static_range(GROUPS):
-                strip = (tile_n * GROUPS + group) * STRIPS
-                load_weights(codes, scales, rings, strip, strip, step, slot, group)
-            for term in gl.static_range(TERMS):
-                corner = [term * M + tile_m * BM, step * BK]
-                tma_load(x, corner, done, x_ring.index(slot * TERMS + term))
+                strip = (tile_n * GROUPS + group) * code_ring.shape[1]
+                load_weights(codes, scales, rings, (strip, strip, step), slot, group)
+            for layer in gl.static_range(len(xs)):
+                for term in gl.static_range(TERMS):
+                    token = tile_m * GRID.block_m + layer * xs[0].shape[1]
+                    row = term * M + _drawn_back(token, xs[layer].shape[1], M)
+                    block = xs[layer].index(slot * TERMS + term)
+                    tma_load(layers[layer], [row, step * xs[0].shape[2]], done, block)
             slot, phase = advance(slot, phase, STAGES)
 
 
 @gluon.jit
-def _multiply(
-    pointers, rings, M, pieces, SPLIT: gl.constexpr, STEPS: gl.constexpr,
-    N: gl.constexpr, K: gl.constexpr, GROUP: gl.constexpr,
-):  # fmt: skip
-    scales_ptr, bias_ptr, out_ptr = pointers
-    x_ring, code_ring, _, filled, _ = rings
-    BM: gl.constexpr = x_ring.shape[1]
-    ROWS: gl.constexpr = code_ring.shape[1] * 16
+def _multiply(pointers, xs, rings, M, deal, GRID: gl.constexpr, GROUP: gl.constexpr):
+    scales_ptr, x_scales_ptr, _, _, scratch_ptr = pointers
+    code_ring, _, filled, _ = rings
+    STRIPS: gl.constexpr = code_ring.shape[1]
     GROUPS: gl.constexpr = code_ring.shape[0] // filled.shape[0]
+    TERMS: gl.constexpr = xs[0].shape[0] // filled.shape[0]
 
+    if deal[0] is not None:
+        M, deal = here(M), (here(deal[0]), here(deal[1]))
+    scales_ptr = here(scales_ptr)
+    first_turn, end_turn = turns(M, deal, GRID)
+    begin_turns(GROUP, GROUPS)
     wait_for_previous_kernel(True)
-    factor = output_factor(scales_ptr, N, K)
-    slot, phase = 0, 0
-    for work in range(gl.program_id(0), pieces, gl.num_programs(0)):
-        acc, slot, phase = multiply_steps(rings, slot, phase, STEPS, GROUP, BM)
-        tile_m, tile_n, part = locate(work, M, N, BM, GROUPS * ROWS, SPLIT)
-        first_feature = (tile_n * GROUPS + GROUP) * ROWS
-        _store(out_ptr, acc * factor, bias_ptr, tile_m * BM, first_feature, part, M, N)
+    factor = output_factor(scales_ptr, GRID.n, GRID.k)
+    place = gl.to_tensor(0), gl.to_tensor(0)
+    for turn in range(first_turn, end_turn):
+        tile_m, tile_n, part, first_step, steps = piece(turn, M, deal, GRID)
+        strip = (tile_n * GROUPS + GROUP) * STRIPS
+        if x_scales_ptr is None:
+            sums, place = multiply_bf16(xs, rings, place, steps, TERMS, GROUP)
+        else:
+            tops = load_tops(scales_ptr, strip, STRIPS, GRID.n, GRID.k)
+            sums, place = multiply_e4m3(xs, rings, place, steps, tops, GROUP)
+        corner = tile_m * GRID.block_m, strip * 16, part
+        if scratch_ptr is None:
+            _finish(sums, factor, pointers, corner, M, GRID)
+        elif first_step + steps < GRID.steps:
+            publish(sums, scratch_ptr, GRID, GROUP)
+        else:
+            sums = add_published(sums, scratch_ptr, first_step, deal, GRID, GROUP)
+            _finish(sums, factor, pointers, corner, M, GRID)
+    end_turns(GROUP, GROUPS)
 
 
 @gluon.jit
-def _store(out_ptr, acc, bias_ptr, first_token, first_feature, part, M, N: gl.constexpr):
+def _finish(sums, factor, pointers, corner, M, GRID: gl.constexpr):
+    scales_ptr, x_scales_ptr, bias_ptr, out_ptr, _ = pointers
+    first_token, first_feature, part = corner
+    for layer in gl.static_range(len(sums)):
+        own = first_token + layer * sums[0].shape[1]
+        token = _drawn_back(own, sums[layer].shape[1], M)
+        if x_scales_ptr is None:
+            acc = sums[layer] * factor
+        else:
+            acc = with_row_scales(sums[layer], scales_ptr, first_feature, GRID.n, GRID.k)
+            tokens = token + gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
+            acc *= gl.load(x_scales_ptr + tokens)[None, :]
+        _store(out_ptr, acc, bias_ptr, (token, first_feature, part), own, M, GRID.n)
+
+
+@gluon.jit
+def _store(out_ptr, acc, bias_ptr, corner, first_own_token, M, N: gl.constexpr):
+    first_token, first_feature, part = corner
     ROWS: gl.constexpr = acc.shape[0]
     if bias_ptr is not None:
         features = first_feature + gl.arange(0, ROWS, gl.SliceLayout(1, acc.type.layout))
@@ -134,36 +133,72 @@ def _store(out_ptr, acc, bias_ptr, first_token, first_feature, part, M, N: gl.co
         y = gl.convert_layout(y, gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
     features = first_feature + gl.arange(0, ROWS, gl.SliceLayout(1, y.type.layout))[:, None]
     tokens = first_token + gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
+    tokens = gl.where(tokens >= first_own_token, tokens, M)
     store_tile(out_ptr, y, None, tokens, features, part, M, N)
 
 
-@gluon.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["bias_ptr"])
-def pipeline_kernel(
-    x, codes, scales, codes_ptr, scales_ptr, bias_ptr, out_ptr, M,
-    N: gl.constexpr, K: gl.constexpr, TERMS: gl.constexpr,
-    BM: gl.constexpr, BN: gl.constexpr, BK: gl.constexpr, SPLIT: gl.constexpr,
-    STAGES: gl.constexpr, PREFETCH: gl.constexpr, AHEAD: gl.constexpr,
-    GROUPS: gl.constexpr, REGISTERS: gl.constexpr, LOADER_REGISTERS: gl.constexpr,
-):  # fmt: skip
-    """`x`, `codes` and `scales` are TMA descriptors; the last two have a strip in each row."""
-    STEPS: gl.constexpr = (K + SPLIT * BK - 1) // (SPLIT * BK)
+@gluon.jit
+def _prefetch(codes_ptr, scales_ptr, M, deal, GRID: gl.constexpr, BK: gl.constexpr, most):
+    """Ask L2 for up to `most` tiles of each strip of the program's first piece."""
+    first_turn, _ = turns(M, deal, GRID)
+    tile_m, tile_n, _, first_step, steps = piece(first_turn, M, deal, GRID)
+    count = gl.where(tile_m == 0, gl.minimum(most, steps * (BK // 64)), 0)
+    first = tile_n * (GRID.block_n // 16)
+    end = gl.minimum(first + GRID.block_n // 16, (GRID.n + 15) // 16)
     threads = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    prefetch_weights(
-        codes_ptr, scales_ptr, threads, M, N, K, BM, BN, SPLIT, STEPS * BK // 64,
-        PREFETCH, AHEAD,
-    )  # fmt: skip
+    first_tile = first_step * (BK // 64)
+    prefetch_strips(codes_ptr, scales_ptr, threads, first, end, first_tile, count, GRID.k)
+
+
+@gluon.jit(
+    do_not_specialize=["M", "dealt", "dealers", "prefetch"],
+    do_not_specialize_on_alignment=["bias_ptr"],
+)
+def pipeline_kernel(
+    codes,
+    scales,
+    x,
+    more_x,
+    codes_ptr,
+    scales_ptr,
+    x_scales_ptr,
+    bias_ptr,
+    out_ptr,
+    scratch_ptr,
+    M,
+    dealt,
+    dealers,
+    prefetch,
+    GRID: gl.constexpr,
+    TERMS: gl.constexpr,
+    STAGES: gl.constexpr,
+    GROUPS: gl.constexpr,
+    REGISTERS: gl.constexpr,
+    LOADER_REGISTERS: gl.constexpr,
+):
+    """The first four are TMA descriptors. `codes` and `scales` have a strip in each row.
+
+    `more_x` is for a tile's second layer of tokens, if it has one. With `scratch_ptr`, the steps of
+    the first `dealt` tiles are shared by `dealers` programs.
+    """
+    deal = (None, None) if scratch_ptr is None else (dealt, dealers)
+    if prefetch > 0:
+        _prefetch(codes_ptr, scales_ptr, M, deal, GRID, x.block_type.shape[1], prefetch)
+    layers = (x,) if more_x is None else (x, more_x)
+    xs = [ring(layer, STAGES * TERMS) for layer in layers]
     rings = (
-        ring(x, STAGES * TERMS), ring(codes, STAGES * GROUPS), ring(scales, STAGES * GROUPS),
-        barriers(STAGES, 1), barriers(STAGES, GROUPS),
-    )  # fmt: skip
+        ring(codes, STAGES * GROUPS),
+        ring(scales, STAGES * GROUPS),
+        barriers(STAGES, 1),
+        barriers(STAGES, GROUPS),
+    )
     hopper.fence_async_shared()
-    sources, pointers = (x, codes, scales), (scales_ptr, bias_ptr, out_ptr)
-    pieces = gl.cdiv(M, BM) * ((N + BN - 1) // BN * SPLIT)
+    pointers = scales_ptr, x_scales_ptr, bias_ptr, out_ptr, scratch_ptr
     gl.warp_specialize(
         [
-            (_multiply, (pointers, rings, M, pieces, SPLIT, STEPS, N, K, job))
+            (_multiply, (pointers, xs, rings, M, deal, GRID, job))
             if job < GROUPS
-            else (_load, (sources, rings, M, pieces, SPLIT, STEPS, N))
+            else (_load, ((codes, scales, layers), xs, rings, M, deal, GRID))
             for job in (0, 1, 2, 3, 4)[: GROUPS + 1]
         ],
         (4, 4, 4, 1)[4 - GROUPS :],

@@ -2,13 +2,9 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-# Triton renamed these after 3.6.
-tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
-_REINTERPRET = gl.constexpr(
-    "_" * hasattr(gl.shared_memory_descriptor, "_reinterpret") + "reinterpret"
-)
+from mxfp4_linear.kernels.hopper.renamed import REINTERPRET
 
 
 @gluon.constexpr_function
@@ -30,7 +26,7 @@ def in_shorter_slots(blocks, ROWS: gl.constexpr):
         return blocks
     else:
         SLOTS: gl.constexpr = blocks.shape[0] * blocks.shape[1] // ROWS
-        return getattr(blocks, _REINTERPRET)(
+        return getattr(blocks, REINTERPRET)(
             blocks.dtype, [SLOTS, ROWS, blocks.shape[2]], blocks.layout
         )
 
@@ -41,6 +37,19 @@ def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr):
     for slot in gl.static_range(STAGES):
         mbarrier.init(each.index(slot), count=ARRIVALS)
     return each
+
+
+@gluon.jit
+def here(value):
+    """An int32 or an aligned pointer, from which nothing may be computed any earlier.
+
+    The compiler would do what warps have in common before they part ways, and spill the results.
+    """
+    if value.dtype.is_ptr():
+        same = gl.inline_asm_elementwise("", "=l,0", [value], value.dtype, is_pure=False, pack=1)
+        return gl.multiple_of(same, 16)
+    else:
+        return gl.inline_asm_elementwise("", "=r,0", [value], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

@@ -20,25 +20,24 @@ from mxfp4_linear.kernels.hopper.registers import (
     load_x_fragments,
     sum_over_warps,
 )
-from mxfp4_linear.kernels.hopper.rings import advance, barriers, ring, tma_load
+from mxfp4_linear.kernels.hopper.renamed import tma_load
+from mxfp4_linear.kernels.hopper.rings import advance, barriers, ring
 from mxfp4_linear.kernels.hopper.weights import output_factor, prefetch_strips
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
 
 
 @gluon.jit
-def _locate(work, N: gl.constexpr, SHARES: gl.constexpr, SPLIT: gl.constexpr):
+def _locate(work, GRID: gl.constexpr, SHARES: gl.constexpr):
     """The (first strip, strip after the last, part of K) of a numbered piece of work."""
-    EACH: gl.constexpr = (N + 15) // 16 // SHARES
-    EXTRA: gl.constexpr = (N + 15) // 16 % SHARES
-    share = work // SPLIT
+    EACH: gl.constexpr = (GRID.n + 15) // 16 // SHARES
+    EXTRA: gl.constexpr = (GRID.n + 15) // 16 % SHARES
+    share = work // GRID.split
     first = share * EACH + share * EXTRA // SHARES
-    return first, (share + 1) * EACH + (share + 1) * EXTRA // SHARES, work % SPLIT
+    return first, (share + 1) * EACH + (share + 1) * EXTRA // SHARES, work % GRID.split
 
 
 @gluon.jit
-def _load(
-    sources, rings, N: gl.constexpr, SHARES: gl.constexpr, SPLIT: gl.constexpr, STEPS: gl.constexpr
-):
+def _load(sources, rings, GRID: gl.constexpr, SHARES: gl.constexpr):
     x, codes, scales = sources
     x_ring, code_ring, scale_ring, filled, emptied = rings
     STAGES: gl.constexpr = filled.shape[0]
@@ -49,15 +48,17 @@ def _load(
     wait_for_previous_kernel(True)
     let_next_kernel_start(True)
     slot, phase = 0, 1  # phase 1 of a fresh barrier counts as past, so the rings start empty
-    for work in range(gl.program_id(0), SHARES * SPLIT, gl.num_programs(0)):
-        first, end, part = _locate(work, N, SHARES, SPLIT)
-        for step in range(part * STEPS, (part + 1) * STEPS):
+    for work in range(gl.program_id(0), SHARES * GRID.split, gl.num_programs(0)):
+        first, end, part = _locate(work, GRID, SHARES)
+        for step in range(part * GRID.steps, (part + 1) * GRID.steps):
             mbarrier.wait(emptied.index(slot), phase)
             done = filled.index(slot)
             mbarrier.expect(done, x.block_type.nbytes + WEIGHT_BYTES)
             tma_load(scales, [first, step * (TILES * 8)], done, scale_ring.index(slot))
             for i in gl.static_range(STRIPS):
-                strip = gl.where(first + i < end, first + i, (N + 15) // 16)  # or past the edge
+                strip = gl.where(
+                    first + i < end, first + i, (GRID.n + 15) // 16
+                )  # or past the edge
                 tma_load(codes, [strip, step * TILES, 0], done, code_ring.index(slot * STRIPS + i))
             tma_load(x, [step * TILES, 0, 0], done, x_ring.index(slot))
             slot, phase = advance(slot, phase, STAGES)
@@ -65,9 +66,14 @@ def _load(
 
 @gluon.jit
 def _multiply(
-    pointers, rings, M, N: gl.constexpr, K: gl.constexpr, SHARES: gl.constexpr,
-    SPLIT: gl.constexpr, STEPS: gl.constexpr, FIRST: gl.constexpr, END: gl.constexpr,
-):  # fmt: skip
+    pointers,
+    rings,
+    M,
+    GRID: gl.constexpr,
+    SHARES: gl.constexpr,
+    FIRST: gl.constexpr,
+    END: gl.constexpr,
+):
     """One warpgroup's work: strips FIRST up to END of each share."""
     scales_ptr, bias_ptr, out_ptr = pointers
     x_ring, code_ring, scale_ring, filled, emptied = rings
@@ -77,14 +83,14 @@ def _multiply(
     PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8])
 
     wait_for_previous_kernel(True)
-    factor = output_factor(scales_ptr, N, K)
+    factor = output_factor(scales_ptr, GRID.n, GRID.k)
     slot, phase = 0, 0
-    for work in range(gl.program_id(0), SHARES * SPLIT, gl.num_programs(0)):
+    for work in range(gl.program_id(0), SHARES * GRID.split, gl.num_programs(0)):
         # A sum for each strip, since a tensor's sizes must be powers of two.
         sums = ()
         for _ in gl.static_range(FIRST, END):
             sums += (gl.zeros((4, 16, BM), gl.float32, PRODUCT),)  # type: ignore[assignment]
-        for _step in range(STEPS):
+        for _step in range(GRID.steps):
             mbarrier.wait(filled.index(slot), phase)
             x = load_x_fragments(x_ring.index(slot), PRODUCT)
             added = ()
@@ -96,13 +102,13 @@ def _multiply(
             tl.debug_barrier()  # one thread arrives for all four warps
             mbarrier.arrive(emptied.index(slot))
             slot, phase = advance(slot, phase, STAGES)
-        first, end, part = _locate(work, N, SHARES, SPLIT)
+        first, end, part = _locate(work, GRID, SHARES)
         y = sum_over_warps(_stack(sums)) * factor
         rows = gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
         features = (first + FIRST) * 16 + rows
-        features = gl.where(features < gl.minimum(first + END, end) * 16, features, N)
+        features = gl.where(features < gl.minimum(first + END, end) * 16, features, GRID.n)
         tokens = gl.arange(0, BM, gl.SliceLayout(0, y.type.layout))[None, :]
-        store_tile(out_ptr, y, bias_ptr, tokens, features, part, M, N)
+        store_tile(out_ptr, y, bias_ptr, tokens, features, part, M, GRID.n)
 
 
 @gluon.jit
@@ -122,31 +128,46 @@ def _one_above_another(a, b):
     return gl.join(a, b).permute(0, 3, 1, 2).reshape(a.shape[0], 2 * a.shape[1], a.shape[2])
 
 
-@gluon.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["bias_ptr"])
+@gluon.jit(do_not_specialize=["M", "prefetch"], do_not_specialize_on_alignment=["bias_ptr"])
 def stream_kernel(
-    x, codes, scales, codes_ptr, scales_ptr, bias_ptr, out_ptr, M,
-    N: gl.constexpr, K: gl.constexpr, STRIPS: gl.constexpr, SHARES: gl.constexpr,
-    SPLIT: gl.constexpr, STAGES: gl.constexpr, PREFETCH: gl.constexpr,
-    REGISTERS: gl.constexpr, LOADER_REGISTERS: gl.constexpr,
-):  # fmt: skip
+    x,
+    codes,
+    scales,
+    codes_ptr,
+    scales_ptr,
+    bias_ptr,
+    out_ptr,
+    M,
+    prefetch,
+    GRID: gl.constexpr,
+    SHARES: gl.constexpr,
+    STAGES: gl.constexpr,
+    REGISTERS: gl.constexpr,
+    LOADER_REGISTERS: gl.constexpr,
+):
     """TMA descriptors: x [K / 64, M, 64], codes [N / 16, K / 64, 128], scales [N / 16, K / 8]."""
     TILES: gl.constexpr = codes.block_type.shape[1]
-    STEPS: gl.constexpr = (K + SPLIT * TILES * 64 - 1) // (SPLIT * TILES * 64)
-    first, end, part = _locate(gl.program_id(0), N, SHARES, SPLIT)
-    threads = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    AHEAD: gl.constexpr = min(PREFETCH, STEPS * TILES)
-    prefetch_strips(codes_ptr, scales_ptr, threads, first, end, part * (STEPS * TILES), AHEAD, K)
+    STRIPS: gl.constexpr = GRID.block_n // 16
+    if prefetch > 0:
+        first, end, part = _locate(gl.program_id(0), GRID, SHARES)
+        threads = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+        count = gl.minimum(prefetch, GRID.steps * TILES)
+        first_tile = part * GRID.steps * TILES
+        prefetch_strips(codes_ptr, scales_ptr, threads, first, end, first_tile, count, GRID.k)
     rings = (
-        ring(x, STAGES), ring(codes, STAGES * STRIPS), ring(scales, STAGES),
-        barriers(STAGES, 1), barriers(STAGES, 2),
-    )  # fmt: skip
+        ring(x, STAGES),
+        ring(codes, STAGES * STRIPS),
+        ring(scales, STAGES),
+        barriers(STAGES, 1),
+        barriers(STAGES, 2),
+    )
     hopper.fence_async_shared()
     pointers = scales_ptr, bias_ptr, out_ptr
     gl.warp_specialize(
         [
-            (_multiply, (pointers, rings, M, N, K, SHARES, SPLIT, STEPS, 0, STRIPS // 2)),
-            (_multiply, (pointers, rings, M, N, K, SHARES, SPLIT, STEPS, STRIPS // 2, STRIPS)),
-            (_load, ((x, codes, scales), rings, N, SHARES, SPLIT, STEPS)),
+            (_multiply, (pointers, rings, M, GRID, SHARES, 0, STRIPS // 2)),
+            (_multiply, (pointers, rings, M, GRID, SHARES, STRIPS // 2, STRIPS)),
+            (_load, ((x, codes, scales), rings, GRID, SHARES)),
         ],
         (4, 1),
         (REGISTERS, LOADER_REGISTERS),

@@ -46,6 +46,13 @@ _PREFETCH = tl.constexpr("""{
 }""")
 
 
+@triton.constexpr_function
+def scale_rows(n, k):
+    """With the trailer."""
+    strips, k_tiles = (n + 15) // 16, (k + 63) // 64
+    return strips + (strips + k_tiles) // k_tiles
+
+
 @triton.jit
 def strips_of(tile_n, offsets, N: tl.constexpr, BN: tl.constexpr):
     """Strips of 16 rows within a program's BN. Those past N repeat the last one."""
@@ -67,9 +74,13 @@ def decode_tiles(codes, scales):
     The joins, the permute and the reshape only name what each thread already holds.
     """
     a0, a1, b0, b1, c0, c1, d0, d1 = tl.inline_asm_elementwise(
-        _DECODE, "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [codes, scales],
-        dtype=(tl.bfloat16,) * 8, is_pure=True, pack=1,
-    )  # fmt: skip
+        _DECODE,
+        "=h,=h,=h,=h,=h,=h,=h,=h,r,r",
+        [codes, scales],
+        dtype=(tl.bfloat16,) * 8,
+        is_pure=True,
+        pack=1,
+    )
     # Three more axes: half of the register, row half, column half.
     left = tl.join(tl.join(a0, a1), tl.join(b0, b1))
     right = tl.join(tl.join(c0, c1), tl.join(d0, d1))
@@ -78,9 +89,15 @@ def decode_tiles(codes, scales):
 
 
 @triton.jit
+def trailer_of(scales_ptr, N: tl.constexpr, K: tl.constexpr):
+    """What follows a matrix's scales."""
+    return scales_ptr + (N + 15) // 16 * ((K + 63) // 64) * 8
+
+
+@triton.jit
 def output_factor(scales_ptr, N: tl.constexpr, K: tl.constexpr):
     """The power of two that the layout took out of the scales."""
-    excess = tl.load(scales_ptr + (N + 15) // 16 * ((K + 63) // 64) * 8)
+    excess = tl.load(trailer_of(scales_ptr, N, K))
     return ((excess + 127) << 23).to(tl.float32, bitcast=True)
 
 
@@ -89,7 +106,7 @@ def matrix_of(codes_ptr, scales_ptr, index, N: tl.constexpr, K: tl.constexpr):
     """The codes and scales of one matrix of a stack, which can be over 2 GiB."""
     STRIPS: tl.constexpr = (N + 15) // 16
     tiles = index.to(tl.int64) * ((K + 63) // 64)
-    return codes_ptr + tiles * (STRIPS * 128), scales_ptr + tiles * ((STRIPS + 1) * 8)
+    return codes_ptr + tiles * (STRIPS * 128), scales_ptr + tiles * (scale_rows(N, K) * 8)
 
 
 @triton.jit
@@ -112,21 +129,6 @@ def locate(work, M, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, SPLIT: 
 
 
 @triton.jit
-def prefetch_weights(
-    codes_ptr, scales_ptr, threads, M, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, SPLIT: tl.constexpr, PART_TILES: tl.constexpr,
-    PREFETCH: tl.constexpr, AHEAD: tl.constexpr,
-):  # fmt: skip
-    """The first AHEAD programs ask L2 for PREFETCH tiles of each of their strips."""
-    if PREFETCH > 0:
-        tile_m, tile_n, part = locate(tl.program_id(0), M, N, BM, BN, SPLIT)
-        count = tl.where((tile_m == 0) & (tl.program_id(0) < AHEAD), min(PREFETCH, PART_TILES), 0)
-        first = tile_n * (BN // 16)
-        end = tl.minimum(first + BN // 16, (N + 15) // 16)
-        prefetch_strips(codes_ptr, scales_ptr, threads, first, end, part * PART_TILES, count, K)
-
-
-@triton.jit
 def prefetch_strips(codes_ptr, scales_ptr, threads, first, end, first_tile, count, K: tl.constexpr):
     """Ask L2 for `count` tiles of the strips from `first` up to `end`.
 
@@ -145,9 +147,15 @@ def prefetch_strips(codes_ptr, scales_ptr, threads, first, end, first_tile, coun
 
 @triton.jit
 def read_hopper_tile(
-    codes_ptr, scales_ptr, tile_n, tile_k,
-    N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
+    codes_ptr,
+    scales_ptr,
+    tile_n,
+    tile_k,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
     """fp32 [BN, BK], for the dequantizing kernel."""
     R: tl.constexpr = BN // 16
     C: tl.constexpr = BK // 64

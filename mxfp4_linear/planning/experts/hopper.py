@@ -3,7 +3,8 @@
 from mxfp4_linear.planning.experts import hopper_model
 from mxfp4_linear.planning.experts.hopper_tiles import resident, slots
 from mxfp4_linear.planning.experts_problem import GROUPED, PAIRS, Projection
-from mxfp4_linear.planning.hopper.tiles import DECODE, PIPELINE
+from mxfp4_linear.planning.hopper import suits_fp8
+from mxfp4_linear.planning.hopper.tiles import DECODE, FP8, PIPELINE
 from mxfp4_linear.planning.problem import Plan
 from mxfp4_linear.planning.staging import bf16_terms
 
@@ -31,6 +32,7 @@ GROUPED_TILES = tuple(
     for block_m, shapes in _SORTED.items()
     for n, k, warps in shapes
 )
+FP8_TILES = (Plan(FP8, 128, 128, 128, warps=8, stages=_STAGES),)
 
 
 class HopperPlanner:
@@ -48,6 +50,7 @@ class HopperPlanner:
             plans = [tile for tile in GROUPED_TILES if is_free or tile.block_k == 128]
             # Small programs in both kernels were timed up to 37% slower than in the first alone.
             plans = [tile for tile in plans if projection.is_first or tile.warps > 4]
+            plans += FP8_TILES if suits_fp8(dense) else ()
         return [p for p in plans if p.path not in dense.unavailable and resident(projection, p)]
 
     def cost(self, projection: Projection, path: str, tile: Plan) -> float:

@@ -111,17 +111,18 @@ RATES = {
         sharpness=5.45,
     ),
 }
+RATES["grouped_fp8"] = RATES["grouped"]._replace(decode=15, multiply=0.12, x_values=3.2)
 
 
 def kernel_of(projection: Projection, tile: Plan) -> str:
-    if tile.path == tiles.PIPELINE:
-        return "grouped"
+    if tile.path != tiles.DECODE:
+        return "grouped_fp8" if tile.path == tiles.FP8 else "grouped"
     return "pair" if projection.is_first else "token"
 
 
 def work_of(projection: Projection, tile: Plan) -> Work:
     dense, slots, terms = projection.dense, 1, bf16_terms(projection.dense)
-    if tile.path == tiles.PIPELINE:
+    if tile.path != tiles.DECODE:
         by_height = load.tiles_by_height(projection, hopper_tiles.heights(tile))
         row_tiles = matrices = sum(by_height.values())
         heights = tuple((height * terms, count / row_tiles) for height, count in by_height.items())

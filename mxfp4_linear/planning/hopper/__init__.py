@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mxfp4_linear.planning.hopper import tiles
-from mxfp4_linear.planning.hopper.model import cost as cost
-from mxfp4_linear.planning.hopper.tiles import DECODE, PIPELINE, STREAM
-from mxfp4_linear.planning.problem import Plan, Problem, ceil_div, power_of_two
+from mxfp4_linear.planning import BUCKETS
+from mxfp4_linear.planning.devices import family_named
+from mxfp4_linear.planning.hopper import model, tiles
+from mxfp4_linear.planning.hopper.tiles import DECODE, FP8, PIPELINE, STREAM
+from mxfp4_linear.planning.problem import STAGING, Plan, Problem, ceil_div, power_of_two
 from mxfp4_linear.planning.staging import bf16_terms, staged_width
 
 # block_m -> (block_n, block_k, warps). Compilers have got such kernels wrong for some tiles, so
@@ -25,21 +26,33 @@ _PIPELINE_TILES = {
     16: (*_ONE_OR_TWO_GROUPS, (192, 128, 12)),
     32: (*_ONE_OR_TWO_GROUPS, (256, 128, 16)),
     64: (*_ONE_OR_TWO_GROUPS, (192, 128, 12), (256, 128, 16)),
+    96: ((64, 128, 4), (128, 128, 8), (192, 128, 12)),
     128: ((64, 128, 4), (128, 128, 8), (192, 128, 12), (256, 64, 8)),
+    160: ((128, 128, 8), (192, 64, 12)),
+    192: ((128, 128, 8),),
     256: ((128, 64, 8),),
 }
-_TILES_BY_PATH = {DECODE: _DECODE_TILES, STREAM: _STREAM_TILES, PIPELINE: _PIPELINE_TILES}
+_FP8_TILES = dict.fromkeys((128, 192, 256), ((128, 128, 8),))
+_TILES_BY_PATH = {
+    DECODE: _DECODE_TILES,
+    STREAM: _STREAM_TILES,
+    PIPELINE: _PIPELINE_TILES,
+    FP8: _FP8_TILES,
+}
 TILES = tuple(
     Plan(path, block_m, block_n, block_k, warps=warps)
     for path, by_tokens in _TILES_BY_PATH.items()
     for block_m, shapes in by_tokens.items()
     for block_n, block_k, warps in shapes
 )
-STAGES = {DECODE: (2,), STREAM: (3, 4, 6), PIPELINE: (3, 4, 6)}
+STAGES = {DECODE: (2,), STREAM: (3, 4, 6), PIPELINE: (3, 4, 6), FP8: (4,)}
+# Tokens at which the best tile may change, besides the tops of `planning.BUCKETS`.
+MORE_BUCKETS = (160, 288, 320, 480, 576, 640, 1152, 1280, 1536)
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MAX_PARTIALS = 2**24
 # With more weights than this on their way to each multiprocessor, memory serves them unevenly.
 _MOST_IN_FLIGHT_BYTES = 80 << 10
+_MOST_BF16_TOKENS, _LONGEST_FP8_ROW = family_named("sm90").bf16_tokens, 32768
 _TILE_SET = frozenset(TILES)
 
 
@@ -67,12 +80,30 @@ def allows(problem: Problem, plan: Plan) -> bool:
         return False
     if plan.path == STREAM and not _can_stream(problem, plan):
         return False
+    if plan.path == FP8 and not (plan.split_k == 1 and suits_fp8(problem)):
+        return False
     if problem.batch_invariant:
         # Unsplit, the pipeline sums K in one order whatever the tile; but terms alternate by step.
         keeps_order = bf16_terms(problem) == 1 or plan.block_k == 128
         if plan.path != PIPELINE or plan.split_k > 1 or not keeps_order:
             return False
     return tiles.resident(problem, plan) >= 1
+
+
+def cost(problem: Problem, plan: Plan) -> float:
+    """A plan serves its whole bucket, and is slowest either at its top or at its bottom."""
+    least = 1 + max((top for top in (*BUCKETS, *MORE_BUCKETS) if top < problem.m), default=0)
+    is_padded = plan.path != DECODE and least < tiles.layers(plan)[0]
+    ends = (problem, replace(problem, m=least)) if is_padded else (problem,)
+    times = (model.modelled(model.work_of(end, plan), model.RATES[plan.path]) for end in ends)
+    return max(times) * model.FACTORS.get(plan.name, 1)
+
+
+def suits_fp8(problem: Problem) -> bool:
+    """Whether the FP8 cores may multiply: a row of x must fit in one program of our kernel."""
+    is_quantized = problem.activations != "bf16" and STAGING not in problem.unavailable
+    fits = problem.m > _MOST_BF16_TOKENS and problem.k <= _LONGEST_FP8_ROW
+    return is_quantized and fits and not problem.batch_invariant
 
 
 def _can_stream(problem: Problem, plan: Plan) -> bool:

@@ -1,11 +1,12 @@
-"""The modelled time of a plan on an H100. `benchmarks/fit_hopper_model.py` fits the constants."""
+"""The modelled time of a plan on an H100. `benchmarks/fit_hopper_model.py` fits rates.json."""
 
-import math
+import json
+from pathlib import Path
 from typing import NamedTuple
 
-from mxfp4_linear.planning.hopper import tiles
+from mxfp4_linear.planning.hopper import dealing, tiles
 from mxfp4_linear.planning.problem import Plan, Problem, ceil_div
-from mxfp4_linear.planning.staging import bf16_terms
+from mxfp4_linear.planning.staging import bf16_terms, needs_staging
 
 
 class Rates(NamedTuple):
@@ -15,93 +16,112 @@ class Rates(NamedTuple):
     decode: float  # weights
     multiply: float  # multiply-adds
     least_tokens: float  # a narrower tile multiplies no faster
-    overlap_loss: float  # the share of decoding that multiplying does not hide
+    contention: float  # the share of multiplying during which nothing can be decoded
     step: float  # a warpgroup's own work in a step, besides those two
     step_latency: float  # what it waits for in a step, while others can work
     load_latency: float
     cache_bytes: float
+    zero_bytes: float  # of rows past M, which TMA fills in
     memory_bytes: float
     run_bytes: float  # the shorter the runs of contiguous weights, the slower memory is
     program: float
     outputs: float
-    crowded: float  # lost when the next kernel has no room to start beside this one
+    first_bytes: float  # of the first step, which nothing overlaps
     split: float
     partials: float
+    hand_over: float  # where programs share tiles
+    sharer: float
+    gathered: float  # sums that the program that ends a tile reads
+    crossing: float  # where shares cross tiles
+    crossed: float  # a tile's sums, there
+    staging: float  # bytes that the kernel before this one moves
     step_sharpness: float  # how nearly the slowest resource alone sets a step's time
     sharpness: float  # the same for memory against the multiprocessors
 
 
-RATES = {
-    tiles.DECODE: Rates(
-        launch=0.875, decode=4.29, multiply=0.219, least_tokens=32, overlap_loss=0.0872,
-        step=0.000625, step_latency=0.117, load_latency=0.143, cache_bytes=3.41, memory_bytes=0.299,
-        run_bytes=100, program=0.0511, outputs=29.3, crowded=0.382, split=0.973, partials=2.93,
-        step_sharpness=1, sharpness=3.79,
-    ),
-    tiles.STREAM: Rates(
-        launch=2.13, decode=6.85, multiply=0.316, least_tokens=12.8, overlap_loss=0.837,
-        step=0.000217, step_latency=0.00141, load_latency=0.369, cache_bytes=4.73,
-        memory_bytes=0.299, run_bytes=1.83, program=0.000747, outputs=1.35, crowded=0.381,
-        split=0.675, partials=2.22, step_sharpness=1.63, sharpness=3.87,
-    ),
-    tiles.PIPELINE: Rates(
-        launch=1.32, decode=4.13, multiply=0.202, least_tokens=38.9, overlap_loss=2.17,
-        step=0.00279, step_latency=0.145, load_latency=0.203, cache_bytes=4.2, memory_bytes=0.327,
-        run_bytes=9.37, program=0.0304, outputs=44.2, crowded=0.313, split=1.13, partials=1.56,
-        step_sharpness=2.17, sharpness=3.31,
-    ),
-}  # fmt: skip
-# The stream kernel is slow to start after a short kernel, which times taken back to back do not
-# show. Inside a model, smaller weights lose more by that than they gain.
-_LEAST_STREAMED_BYTES = 40 << 20
+_FITTED = json.loads(Path(__file__).with_name("rates.json").read_text())
+RATES = {path: Rates(**constants) for path, constants in _FITTED["rates"].items()}
+FACTORS: dict[str, float] = _FITTED["factors"]  # by `Plan.name`: what the rates leave unexplained
 
 
-def cost(problem: Problem, plan: Plan) -> float:
-    is_small = problem.n * problem.k * tiles.BYTES_PER_WEIGHT < _LEAST_STREAMED_BYTES
-    if plan.path == tiles.STREAM and is_small:
-        return math.inf
-    return modelled(problem, plan, RATES[plan.path])
+class Work(NamedTuple):
+    """What a plan does, in the units of `Rates`."""
+
+    rounds: tuple[
+        tuple[int, float], ...
+    ]  # programs on the busiest multiprocessor, for how many steps
+    pieces: float  # that it takes
+    layers: tuple[int, ...]  # of tokens
+    groups: float
+    stages: int
+    width: int  # of a step
+    weights: float  # of a step
+    step_bytes: float
+    zero_bytes: float
+    outputs: float  # of a piece
+    weight_bytes: float
+    partials: float
+    sharers: int  # of a tile
+    sums: float  # of a tile
+    crosses_tiles: bool
+    staged_bytes: float
 
 
-def modelled(problem: Problem, plan: Plan, rates: Rates) -> float:
-    programs, room = tiles.programs(problem, plan), tiles.resident(problem, plan)
-    per_processor = ceil_div(programs, tiles.MULTIPROCESSORS)
-    together = min(per_processor, room)
-    rounds, rest = divmod(per_processor, together)
-    a_step = rounds * _step(problem, plan, rates, together)
-    a_step += _step(problem, plan, rates, rest) if rest else 0
-    outputs = plan.block_n * min(plan.block_m, problem.m) / 1e6
-    computing = tiles.steps(problem, plan) * a_step
-    computing += per_processor * (rates.program + rates.outputs * outputs)
+def work_of(problem: Problem, plan: Plan) -> Work:
+    width, steps = tiles.step_width(plan), tiles.steps(problem, plan)
+    pieces = ceil_div(tiles.programs(problem, plan), tiles.MULTIPROCESSORS)
+    together = min(pieces, tiles.resident(problem, plan))
+    rounds = (together, pieces // together * steps), (pieces % together, steps)
+    deal = dealing.deal(problem, plan)
+    zero_rows = 0 if plan.path == tiles.DECODE else max(tiles.layers(plan)[0] - problem.m, 0)
+    x_bytes = tiles.x_bytes(problem, plan)
+    passes = 2 + x_bytes + 4 * (plan.path == tiles.FP8 and problem.transform_block > 0)
+    return Work(
+        rounds=((1, deal.columns / width),) if deal.tiles else rounds,
+        pieces=pieces,
+        layers=tiles.layers(plan) * bf16_terms(problem),
+        groups=plan.warps / 4,
+        stages=plan.stages,
+        width=width,
+        weights=plan.block_n * width / 1e6,
+        step_bytes=width * (x_bytes * plan.block_m + tiles.BYTES_PER_WEIGHT * plan.block_n) / 1e6,
+        zero_bytes=width * x_bytes * zero_rows / 1e6,
+        outputs=plan.block_n * min(plan.block_m, problem.m) / 1e6,
+        weight_bytes=problem.n * problem.k * tiles.BYTES_PER_WEIGHT / 1e6,
+        partials=plan.split_k * problem.m * problem.n / 1e6 if plan.split_k > 1 else 0,
+        sharers=deal.sharers,
+        sums=plan.block_m * plan.block_n / 1e6,
+        crosses_tiles=deal.crosses_tiles,
+        staged_bytes=problem.m * problem.k * passes / 1e6 if needs_staging(problem) else 0,
+    )
 
-    weight_bytes = problem.n * problem.k * tiles.BYTES_PER_WEIGHT
-    slowdown = 1 + rates.run_bytes / (8 * tiles.step_width(plan))
-    is_crowded = 2 * programs > room * tiles.MULTIPROCESSORS
-    ahead = 0 if is_crowded and plan.split_k == 1 else tiles.PREFETCH_BYTES
-    reading = max(weight_bytes - ahead, 0) / 1e6 * rates.memory_bytes * slowdown
-    time = rates.launch + soft_max(rates.sharpness, computing, reading)
-    if is_crowded:
-        time += rates.crowded
-    if plan.split_k > 1:
-        time += rates.split + rates.partials * plan.split_k * problem.m * problem.n / 1e6
+
+def modelled(work: Work, rates: Rates) -> float:
+    computing = sum(steps * _step(work, rates, count) for count, steps in work.rounds if count)
+    computing += (work.pieces - 1) * (rates.program + rates.outputs * work.outputs)
+    reading = work.weight_bytes * rates.memory_bytes * (1 + rates.run_bytes / (8 * work.width))
+    time = rates.launch + rates.first_bytes * work.step_bytes + rates.outputs * work.outputs
+    time += soft_max(rates.sharpness, computing, reading) + rates.staging * work.staged_bytes
+    if work.partials:
+        time += rates.split + rates.partials * work.partials
+    if work.sharers > 1:
+        time += rates.hand_over + (work.sharers - 1) * (rates.sharer + rates.gathered * work.sums)
+        time += work.crosses_tiles * (rates.crossing + rates.crossed * work.sums)
     return time
 
 
-def _step(problem: Problem, plan: Plan, rates: Rates, programs: int) -> float:
+def _step(work: Work, rates: Rates, programs: int) -> float:
     """One step of `programs` that share a multiprocessor."""
-    width, tokens = tiles.step_width(plan), plan.block_m * bf16_terms(problem)
-    weights = plan.block_n * width / 1e6
-    groups = plan.warps / 4
-    decoding = weights * rates.decode + groups * rates.step
-    multiplying = weights * max(tokens, rates.least_tokens) * rates.multiply
-    traffic = width * (2 * tokens + tiles.BYTES_PER_WEIGHT * plan.block_n) / 1e6
+    decoding = work.weights * rates.decode + work.groups * rates.step
+    tokens = sum(max(height, rates.least_tokens) for height in work.layers)
+    multiplying = work.weights * tokens * rates.multiply
     return soft_max(
         rates.step_sharpness,
-        programs * decoding,
-        programs * (multiplying + rates.overlap_loss * decoding),
-        programs * traffic * rates.cache_bytes,
-        (decoding + multiplying) / groups + rates.step_latency,
-        rates.load_latency / max(plan.stages - 1, 1),
+        programs * multiplying,
+        programs * (decoding + rates.contention * multiplying),
+        programs * (work.step_bytes * rates.cache_bytes + work.zero_bytes * rates.zero_bytes),
+        (decoding + multiplying) / work.groups + rates.step_latency,
+        rates.load_latency / max(work.stages - 1, 1),
     )
 
 

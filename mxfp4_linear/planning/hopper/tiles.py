@@ -4,6 +4,7 @@ from mxfp4_linear.planning.problem import Plan, Problem, ceil_div, power_of_two
 from mxfp4_linear.planning.staging import bf16_terms
 
 DECODE, STREAM, PIPELINE = "triton_decode", "triton_stream", "triton_pipeline"
+FP8 = "triton_fp8"  # the pipeline kernel on the FP8 cores
 
 MULTIPROCESSORS = 132
 SHARED_BYTES = 227 * 1024
@@ -29,15 +30,29 @@ def programs(problem: Problem, plan: Plan) -> int:
 
 def step_width(plan: Plan) -> int:
     """Columns of K in one turn of the loop. With mma.sync each warp has its own block_k."""
-    return plan.block_k * {DECODE: plan.warps, STREAM: 4, PIPELINE: 1}[plan.path]
+    return plan.block_k * {DECODE: plan.warps, STREAM: 4}.get(plan.path, 1)
 
 
 def steps(problem: Problem, plan: Plan) -> int:
     return ceil_div(problem.k, plan.split_k * step_width(plan))
 
 
+def layers(plan: Plan) -> tuple[int, ...]:
+    """A pipeline's tile of tokens as one or two powers of two.
+
+    On the FP8 cores a layer needs its registers twice, so the tallest is two.
+    """
+    first = min(1 << plan.block_m.bit_length() - 1, 128 if plan.path == FP8 else 256)
+    return (first,) if first == plan.block_m else (first, plan.block_m - first)
+
+
+def x_bytes(problem: Problem, plan: Plan) -> int:
+    """Of one activation, as the GEMM reads it."""
+    return 1 if plan.path == FP8 else 2 * bf16_terms(problem)
+
+
 def shared_bytes(problem: Problem, plan: Plan) -> int:
-    x_column = 2 * bf16_terms(problem) * plan.block_m
+    x_column = plan.block_m * x_bytes(problem, plan)
     if plan.path == DECODE:
         sums = 4 * plan.warps * plan.block_m * plan.block_n
         return max(plan.stages * step_width(plan) * x_column, sums) + 1024
@@ -58,18 +73,24 @@ def registers(plan: Plan) -> int:
         weights = (plan.block_n + 4) * plan.block_k // 96
         x_fragments = tokens + (plan.block_k // 8 if tokens > 8 else 0)
         return 32 + plan.block_n * tokens // 32 + weights + x_fragments
+    if plan.path == FP8:
+        return 48 + plan.block_n * (plan.block_m + layers(plan)[0]) // (32 * plan.warps)
     return 32 + plan.block_n * (2 * plan.block_m + plan.block_k) // (64 * plan.warps)
 
 
-def ring_registers(plan: Plan, loader: int = LOADER_REGISTERS) -> tuple[int, int]:
+def loader_registers(plan: Plan) -> int:
+    return 24 if registers(plan) > 232 else LOADER_REGISTERS
+
+
+def ring_registers(plan: Plan, loader: int = 0) -> tuple[int, int]:
     """For each thread of a stream or pipeline: at launch, and in a warpgroup that multiplies."""
     if plan.path == STREAM:
         # Too many for a second program. Given room, the next kernel would put two of its own on a
         # multiprocessor that ends early.
         return 128, 168
-    groups = plan.warps // 4
+    groups, loader = plan.warps // 4, loader or loader_registers(plan)
     at_launch = ceil_div(groups * (registers(plan) + 16) + loader, 8 * (groups + 1)) * 8
-    at_launch = max(at_launch, plan.block_m // 2 + 32)  # ptxas checks wgmma against this
+    at_launch = max(at_launch, layers(plan)[0] // 2 + 32)  # ptxas checks wgmma against this
     at_launch = min(at_launch, REGISTERS // (128 * (groups + 1)) // 8 * 8)
     return at_launch, (at_launch * (groups + 1) - loader) // groups // 8 * 8
 
@@ -85,17 +106,17 @@ def resident(problem: Problem, plan: Plan) -> int:
     return min(SHARED_BYTES // shared_bytes(problem, plan), resident_by_registers(plan))
 
 
-def stream_prefetch(problem: Problem, plan: Plan) -> int:
-    """How many tiles of each strip the stream kernel's programs ask L2 for.
-
-    Twice the others' bytes: each starts as one of the kernel before ends, and has longer to wait.
-    """
-    rows = problem.n * min(programs(problem, plan), MULTIPROCESSORS) / shares(problem, plan)
-    return int(2 * PREFETCH_BYTES / (rows * 64 * BYTES_PER_WEIGHT))
+def first_wave(problem: Problem, plan: Plan) -> int:
+    """How many programs can start at once."""
+    return MULTIPROCESSORS * resident(problem, plan)
 
 
-def prefetch(problem: Problem, plan: Plan) -> tuple[int, int]:
-    """How many programs start at once, and how many tiles of each strip they ask L2 for."""
-    first_wave = MULTIPROCESSORS * resident(problem, plan)
-    readers = min(first_wave, ceil_div(problem.n, plan.block_n) * plan.split_k)
-    return first_wave, int(PREFETCH_BYTES / (readers * plan.block_n * 64 * BYTES_PER_WEIGHT))
+def prefetch(problem: Problem, plan: Plan) -> int:
+    """How many tiles of each strip those programs ask L2 for."""
+    if plan.path == STREAM:
+        # Twice the others' bytes: each starts as one of the kernel before ends, and waits longer.
+        rows = problem.n * min(programs(problem, plan), MULTIPROCESSORS) / shares(problem, plan) / 2
+    else:
+        readers = ceil_div(problem.n, plan.block_n) * plan.split_k
+        rows = plan.block_n * min(readers, first_wave(problem, plan))
+    return int(PREFETCH_BYTES / (rows * 64 * BYTES_PER_WEIGHT))

@@ -1,4 +1,4 @@
-"""Other libraries' weight-only MXFP4 kernels for NVIDIA GPUs, each with its own heuristics."""
+"""Other libraries' MXFP4 kernels for NVIDIA GPUs, each with its own heuristics."""
 
 import copy
 import importlib
@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4_linear.tools.peers import Variant
+from mxfp4_linear.tools.peers import Adapter, Variant
 from weight_tools.codec import MXFP4Tensor
 
 _VLLM_E2M1_TYPE_ID = 0x2000000010102
 
 
-def humming(x: Tensor, weight: MXFP4Tensor) -> Iterator[Variant]:
+def humming(x: Tensor, weight: MXFP4Tensor, input_format: Any = None) -> Iterator[Variant]:
     """With N padded to 128 or 256, and with or without programmatic dependent launch."""
     from humming.forward import humming_forward
     from humming.layer import HummingLayer
@@ -31,7 +31,7 @@ def humming(x: Tensor, weight: MXFP4Tensor) -> Iterator[Variant]:
     n, k = weight.shape
     for padding in (128, 256) if -n % 128 != -n % 256 else (256,):
         layer = HummingLayer(
-            n, k, {"quant_method": "mxfp4"}, torch_dtype=x.dtype,
+            n, k, {"quant_method": "mxfp4"}, input_format, torch_dtype=x.dtype,
             pad_n_to_multiple=padding, pad_k_to_multiple=128,
         ).to(x.device)  # fmt: skip
         layer.load_from_tensors({"weight": weight.codes, "weight_scale": weight.scales})
@@ -96,5 +96,7 @@ def _by_name(op: Any, **known: Any) -> Any:
     return partial(op, **{a.name: known.get(a.name) for a in op.default._schema.arguments})
 
 
-ADAPTERS = {"humming": humming, "marlin": marlin, "triton_kernels": triton_kernels}
-ACTIVATIONS = "bf16"
+ADAPTERS: dict[str, dict[str, Adapter]] = {
+    "bf16": {"humming": humming, "marlin": marlin, "triton_kernels": triton_kernels},
+    "mxfp8": {"humming": partial(humming, input_format={"dtype": "float8e4m3"})},
+}

@@ -86,5 +86,6 @@ def _by_slab(weights: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     return codes.view(len(codes) // 16, -1), scales.view(len(scales) // 32, -1)
 
 
-ADAPTERS = {f.__name__: f for f in (aiter_a4w4, aiter_preshuffle, aiter_fused, aiter_plain)}
-ACTIVATIONS = "mxfp4"
+ADAPTERS = {
+    "mxfp4": {f.__name__: f for f in (aiter_a4w4, aiter_preshuffle, aiter_fused, aiter_plain)}
+}

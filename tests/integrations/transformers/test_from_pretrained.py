@@ -30,7 +30,7 @@ def converted(folder, architecture="llama", dtype=torch.bfloat16, **options):
 
 SOURCES = {
     "bf16": tiny_checkpoint,
-    "bf16 experts": lambda folder: tiny_checkpoint(folder, "granitemoe"),
+    "bf16 experts": lambda folder: tiny_checkpoint(folder, "llama4_text"),
     "fp8": lambda folder: checkpoints.fp8_checkpoint(folder, (48, 48))[0],
     "gpt-oss": lambda folder: checkpoints.gpt_oss_checkpoint(folder)[0],
     "compressed-tensors": lambda f: checkpoints.compressed_tensors_checkpoint(

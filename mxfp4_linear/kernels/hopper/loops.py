@@ -1,0 +1,146 @@
+"""The main loops of `pipeline` and `grouped`: one warpgroup's weights times a tile of tokens.
+
+`rings` are (codes, scales, filled, emptied), and `place` is their (slot, phase). A tensor's sizes
+must be powers of two, so a tile of tokens is one or two layers: `xs` has a ring for each, and the
+sums come back as a tuple of [features, tokens].
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from mxfp4_linear.kernels.hopper.e4m3 import as_operand, decode_step
+from mxfp4_linear.kernels.hopper.registers import code_layout, decode_words, scale_layout
+from mxfp4_linear.kernels.hopper.renamed import tma_load
+from mxfp4_linear.kernels.hopper.rings import advance
+
+_FIRST_FREE_BARRIER = 8  # Triton takes one for each partition, and two more
+
+
+@gluon.jit
+def load_weights(codes, scales, rings, corner, slot, GROUP: gl.constexpr):
+    """Start one warpgroup's weights on their way into `slot`. `corner` is (row, row, step)."""
+    code_ring, scale_ring, filled, _ = rings
+    code_row, scale_row, step = corner
+    at, done = slot * (code_ring.shape[0] // filled.shape[0]) + GROUP, filled.index(slot)
+    tma_load(codes, [code_row, step * code_ring.shape[2]], done, code_ring.index(at))
+    tma_load(scales, [scale_row, step * scale_ring.shape[2]], done, scale_ring.index(at))
+
+
+@gluon.constexpr_function
+def _turn_instruction(verb, group):
+    return f"bar.{verb} {_FIRST_FREE_BARRIER + group}, 256; mov.b32 $0, 0;"
+
+
+@gluon.jit
+def _await_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr):
+    if GROUPS > 1:
+        tl.inline_asm_elementwise(_turn_instruction("sync", GROUP), "=r", [], tl.int32, False, 1)
+
+
+@gluon.jit
+def _pass_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr):
+    if GROUPS > 1:
+        ARRIVE: gl.constexpr = _turn_instruction("arrive", (GROUP + 1) % GROUPS)
+        tl.inline_asm_elementwise(ARRIVE, "=r", [], tl.int32, False, 1)
+
+
+@gluon.jit
+def begin_turns(GROUP: gl.constexpr, GROUPS: gl.constexpr):
+    """Warpgroups take the tensor cores in turn, or they would all decode at the same time."""
+    if GROUP == GROUPS - 1:
+        _pass_turn(GROUP, GROUPS)
+
+
+@gluon.jit
+def end_turns(GROUP: gl.constexpr, GROUPS: gl.constexpr):
+    if GROUP == 0:
+        _await_turn(GROUP, GROUPS)
+
+
+@gluon.jit
+def _no_sums(x, ROWS: gl.constexpr):
+    TOKENS: gl.constexpr = x.shape[1]
+    DEPTH: gl.constexpr = 256 // x.dtype.primitive_bitwidth
+    PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, DEPTH])
+    return gl.zeros((ROWS, TOKENS), gl.float32, PRODUCT)
+
+
+@gluon.jit
+def _block(x, slot, term, STAGES: gl.constexpr):
+    return x.index(slot * (x.shape[0] // STAGES) + term).permute((1, 0))
+
+
+@gluon.jit
+def _release(rings, place):
+    tl.debug_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(rings[3].index(place[0]))
+    return advance(place[0], place[1], rings[3].shape[0])
+
+
+@gluon.jit
+def multiply_bf16(xs, rings, place, steps, TERMS: gl.constexpr, GROUP: gl.constexpr):
+    """The sums of `steps` steps, and where the rings then are."""
+    code_ring, scale_ring, filled, _ = rings
+    STAGES: gl.constexpr = filled.shape[0]
+    GROUPS: gl.constexpr = code_ring.shape[0] // STAGES
+    STRIPS: gl.constexpr = code_ring.shape[1]
+    sums = [_no_sums(x, 16 * STRIPS) for x in xs]
+    for _step in range(steps):
+        slot, phase = place
+        mbarrier.wait(filled.index(slot), phase)
+        at = slot * GROUPS + GROUP
+        codes = code_ring.index(at).load(code_layout(4))
+        scales = scale_ring.index(at).load(scale_layout(STRIPS, scale_ring.shape[2], 4))
+        w = decode_words(codes, scales, 4)
+        _await_turn(GROUP, GROUPS)
+        started = [_start(w, xs[i], slot, sums[i], TERMS, STAGES) for i in (0, 1)[: len(xs)]]
+        _pass_turn(GROUP, GROUPS)
+        # At once: before CUDA 13.3, ptxas may reuse a running wgmma's registers.
+        done = hopper.warpgroup_mma_wait(0, started)
+        sums = (done,) if len(xs) == 1 else done
+        place = _release(rings, place)
+    return sums, place
+
+
+@gluon.jit
+def _start(w, x, slot, acc, TERMS: gl.constexpr, STAGES: gl.constexpr):
+    w = gl.convert_layout(w, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
+    running = hopper.warpgroup_mma(w, _block(x, slot, 0, STAGES), acc, is_async=True)
+    for term in gl.static_range(1, TERMS):
+        running = hopper.warpgroup_mma(w, _block(x, slot, term, STAGES), running, is_async=True)
+    return running
+
+
+@gluon.jit
+def multiply_e4m3(xs, rings, place, steps, tops, GROUP: gl.constexpr):
+    """The same on the FP8 cores. Their own sums keep few bits, so each step's is added in fp32."""
+    code_ring, scale_ring, filled, _ = rings
+    STAGES: gl.constexpr = filled.shape[0]
+    GROUPS: gl.constexpr = code_ring.shape[0] // STAGES
+    sums = [_no_sums(x, 16 * code_ring.shape[1]) for x in xs]
+    for _step in range(steps):
+        slot, phase = place
+        mbarrier.wait(filled.index(slot), phase)
+        at = slot * GROUPS + GROUP
+        w = decode_step(code_ring.index(at), scale_ring.index(at), tops)
+        sums = [
+            _add_product(sums[i], w, _block(xs[i], slot, 0, STAGES), GROUP, GROUPS)
+            for i in (0, 1)[: len(xs)]
+        ]
+        place = _release(rings, place)
+    return sums, place
+
+
+@gluon.jit
+def _add_product(acc, words, x, GROUP: gl.constexpr, GROUPS: gl.constexpr):
+    PRODUCT: gl.constexpr = acc.type.layout
+    w = as_operand(words, PRODUCT)
+    _await_turn(GROUP, GROUPS)
+    running = hopper.warpgroup_mma(w, x, gl.zeros_like(acc), use_acc=False, is_async=True)
+    _pass_turn(GROUP, GROUPS)
+    acc += hopper.warpgroup_mma_wait(0, [running])
+    # Or the compiler would put off these additions until the next turn has begun.
+    return gl.inline_asm_elementwise("", "=f,0", [acc], gl.float32, is_pure=False, pack=1)
