@@ -16,8 +16,10 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from benchmarks.verifying import MAX_TOKENS, MODELS, TOP_K, WIDTH, Block
-from mxfp4_linear import experts_op, fused, ops
 from mxfp4_linear.backends.probes import experts, linear
+from mxfp4_linear.ops import experts as experts_op
+from mxfp4_linear.ops import fused
+from mxfp4_linear.ops import linear as linear_op
 from tests.gfx950.emulation import emulated
 from tests.gfx950.report import emulated_family
 from weight_tools.codec import ACTIVATIONS
@@ -50,7 +52,7 @@ def _forward(block: Block, m: int) -> None:
 
     for weight in block.linears:
         k, flat = weight.spec.k, weight.flatten()
-        ops.linear(empty(m, k), weight)
+        linear_op.linear(empty(m, k), weight)
         fused.linear(empty(m, 2 * k), None, None, None, 0.0, fused.SILU_MUL, *flat)
         for residual in None, empty(m, k):
             fused.linear(empty(m, k), residual, empty(k), None, 1e-5, "rms_norm", *flat)

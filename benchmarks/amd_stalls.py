@@ -23,7 +23,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mxfp4_linear import backends, planning
-from mxfp4_linear.packed import PackedWeight
+from mxfp4_linear.backends.packed import PackedWeight
 from mxfp4_linear.planning import Problem
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, PREFILL, padded_k, padded_n
 from mxfp4_linear.planning.amd.cost import weight_bytes

@@ -17,10 +17,11 @@ from unittest import mock
 
 import torch
 
-from mxfp4_linear import backends, calls, fused, packing, verifying, warming
+from mxfp4_linear import backends
 from mxfp4_linear.backends import withheld
-from mxfp4_linear.nonlinearity import Nonlinearity
-from mxfp4_linear.packed import PackedExperts, PackedWeight
+from mxfp4_linear.backends.packed import PackedExperts, PackedWeight
+from mxfp4_linear.ops import calls, fused, packing, verifying, warming
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from tests.gfx950 import shapes
 from weight_tools.codec import ACTIVATIONS, BLOCK, MXFP4Tensor
 

@@ -10,22 +10,22 @@ if TYPE_CHECKING:
     from mxfp4_linear.integrations.transformers import quantize_model as quantize_model
     from mxfp4_linear.integrations.transformers import save_model as save_model
     from mxfp4_linear.linear import MXFP4Linear as MXFP4Linear
-    from mxfp4_linear.ops import disable as disable
-    from mxfp4_linear.ops import use_table as use_table
+    from mxfp4_linear.ops.linear import disable as disable
+    from mxfp4_linear.ops.linear import use_table as use_table
+    from mxfp4_linear.ops.transform import block_transform as block_transform
     from mxfp4_linear.planning import plan as plan
-    from mxfp4_linear.transform_op import block_transform as block_transform
 
 _HOMES = {
     "MXFP4Experts": "experts",
     "MXFP4Linear": "linear",
     "MXFP4LinearConfig": "integrations.transformers",
-    "block_transform": "transform_op",
-    "disable": "ops",
+    "block_transform": "ops.transform",
+    "disable": "ops.linear",
     "load_model": "integrations.transformers",
     "plan": "planning",
     "quantize_model": "integrations.transformers",
     "save_model": "integrations.transformers",
-    "use_table": "ops",
+    "use_table": "ops.linear",
 }
 __all__ = list(_HOMES)
 

@@ -5,17 +5,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mxfp4_linear import calls, experts_op, packing, warming
-from mxfp4_linear.nonlinearity import NAMES, Nonlinearity
-from mxfp4_linear.packed import PackedExperts, PackedWeight
-from mxfp4_linear.packed_module import (
+from mxfp4_linear.backends.packed import PackedExperts, PackedWeight
+from mxfp4_linear.modules.packed import (
     STORED_ACTIVATIONS,
     PackedModule,
     matrices_of,
     stored_activations,
     stored_transform,
 )
+from mxfp4_linear.ops import calls, packing, warming
+from mxfp4_linear.ops import experts as experts_op
 from mxfp4_linear.planning import devices
+from mxfp4_linear.reference.nonlinearity import NAMES, Nonlinearity
 from weight_tools import transforms
 from weight_tools.codec import MXFP4Tensor, dequantize, quantize, require_finite
 

@@ -6,16 +6,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mxfp4_linear import calls, ops, packing, warming
-from mxfp4_linear.lazy_weight import LazyWeight, outside_compiled_graphs
-from mxfp4_linear.packed import PackedWeight
-from mxfp4_linear.packed_module import (
+from mxfp4_linear.backends.packed import PackedWeight
+from mxfp4_linear.modules.lazy_weight import LazyWeight, outside_compiled_graphs
+from mxfp4_linear.modules.packed import (
     STORED_ACTIVATIONS,
     PackedModule,
     matrices_of,
     stored_activations,
     stored_transform,
 )
+from mxfp4_linear.ops import calls, packing, warming
+from mxfp4_linear.ops import linear as linear_op
 from mxfp4_linear.planning import devices
 from weight_tools import transforms
 from weight_tools.checkpoint.matrices import dequantize_mxfp4
@@ -116,7 +117,7 @@ class MXFP4Linear(PackedModule, nn.Linear):
             super().__setattr__(name, value)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(calls.autocast(x), self.packed)
+        return linear_op.linear(calls.autocast(x), self.packed)
 
     def dequantize(self) -> Tensor:
         """The fp32 [N, K] weight that the layer multiplies by."""

@@ -9,8 +9,8 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from mxfp4_linear import row_reference
-from mxfp4_linear.registration import WithoutGradient, define_op
+from mxfp4_linear.ops.registration import WithoutGradient
+from mxfp4_linear.ops.rows import map_rows, reduce_rows
 
 __all__ = ["argmax", "argmin", "layer_norm", "max", "min", "rms_norm", "softmax", "sum"]
 
@@ -41,7 +41,7 @@ def argmax(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
-    y, _ = _map_op(x.detach(), _checked_dim(x, dim), "softmax", None, None, None, 0.0)
+    y, _ = map_rows(x.detach(), _checked_dim(x, dim), "softmax", None, None, None, 0.0)
     return _without_gradient(y, x)
 
 
@@ -64,13 +64,21 @@ def layer_norm(
 ) -> Tensor: ...
 @overload
 def layer_norm(
-    x: Tensor, weight: Tensor | None = ..., bias: Tensor | None = ..., eps: float = ...,
-    *, residual: Tensor,
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    x: Tensor,
+    weight: Tensor | None = ...,
+    bias: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    residual: Tensor,
+) -> tuple[Tensor, Tensor]: ...
 def layer_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5,
-    *, residual: Tensor | None = None,
-) -> Any:  # fmt: skip
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+) -> Any:
     """Along the last dimension. With `residual`, returns the norm of x + residual, and that sum."""
     return _norm(x, "layer_norm", residual, weight, bias, eps)
 
@@ -79,14 +87,18 @@ def _reduce(x: Tensor, dim: int, kind: str, keepdim: bool) -> Tensor:
     dim = _checked_dim(x, dim)
     if kind != "sum" and x.shape[dim] == 0:
         raise ValueError(f"dimension {dim} of {list(x.shape)} is empty, so it has no {kind}")
-    y = _without_gradient(_reduce_op(x.detach(), dim, kind), x)
+    y = _without_gradient(reduce_rows(x.detach(), dim, kind), x)
     return y.unsqueeze(dim) if keepdim else y
 
 
 def _norm(
-    x: Tensor, kind: str, residual: Tensor | None,
-    weight: Tensor | None, bias: Tensor | None, eps: float,
-) -> Any:  # fmt: skip
+    x: Tensor,
+    kind: str,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Any:
     dim = _checked_dim(x, -1)
     operands = {"residual": residual, "weight": weight, "bias": bias}
     for name, tensor in operands.items():
@@ -99,7 +111,7 @@ def _norm(
                 f"{x.device}, not {list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
             )
     detached = [None if tensor is None else tensor.detach() for tensor in operands.values()]
-    y, summed = _map_op(x.detach(), dim, kind, *detached, eps)
+    y, summed = map_rows(x.detach(), dim, kind, *detached, eps)
     y = _without_gradient(y, x)
     return y if residual is None else (y, _without_gradient(summed, x))
 
@@ -117,44 +129,3 @@ def _checked_dim(x: Tensor, dim: int) -> int:
 def _without_gradient(y: Tensor, x: Tensor) -> Tensor:
     needs_one = x.requires_grad and torch.is_grad_enabled() and y.is_floating_point()
     return WithoutGradient.apply(y, x) if needs_one else y
-
-
-def _implementation(x: Tensor) -> Any:
-    if not x.is_cuda or x.numel() == 0:
-        return row_reference
-    from mxfp4_linear.backends import rows  # imports Triton, which a CPU install may lack
-
-    return rows
-
-
-def _run_reduce(x: Tensor, dim: int, kind: str) -> Tensor:
-    with torch.cuda.device_of(x):
-        y: Tensor = _implementation(x).reduce(x, dim, kind)
-    return y.reshape(x.shape[:dim] + x.shape[dim + 1 :]).contiguous()
-
-
-def run_map(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """`map_rows` on the device of x. An op cannot return None, so a missing sum is empty."""
-    with torch.cuda.device_of(x):
-        y, summed = _implementation(x).map_rows(x, *arguments)
-    return y, x.new_empty(0) if summed is None else summed
-
-
-_reduce_op = define_op(
-    "reduce_rows",
-    "(Tensor x, int dim, str kind) -> Tensor",
-    _run_reduce,
-    lambda x, dim, kind: x.new_empty(
-        x.shape[:dim] + x.shape[dim + 1 :], dtype=torch.int64 if "arg" in kind else x.dtype
-    ),
-)
-_map_op = define_op(
-    "map_rows",
-    "(Tensor x, int dim, str kind, Tensor? residual, Tensor? weight, Tensor? bias, float eps) "
-    "-> (Tensor, Tensor)",
-    run_map,
-    lambda x, dim, kind, residual, *_: (
-        x.new_empty(x.shape),
-        x.new_empty(0 if residual is None else x.shape),
-    ),
-)

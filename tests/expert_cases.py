@@ -11,8 +11,9 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from mxfp4_linear import MXFP4Experts, backends, experts_op
-from mxfp4_linear.packed import Route
+from mxfp4_linear import MXFP4Experts, backends
+from mxfp4_linear.backends.packed import Route
+from mxfp4_linear.ops import experts as experts_op
 from mxfp4_linear.planning import experts as planning
 from tests import oracle
 from weight_tools import MXFP4Tensor

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from mxfp4_linear import MXFP4Experts, experts_op, packing
-from mxfp4_linear.nonlinearity import Nonlinearity
+from mxfp4_linear import MXFP4Experts
+from mxfp4_linear.ops import experts as experts_op
+from mxfp4_linear.ops import packing
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from tests import oracle
 from tests.expert_cases import Case, plans_for, run_plan
 from weight_tools import quantize

@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
-from mxfp4_linear import MXFP4Experts, calls, reference
+from mxfp4_linear import MXFP4Experts, reference
+from mxfp4_linear.ops import calls
 from tests import oracle
 from tests.expert_cases import VARIED, Case, plans_for, run_plan
 from weight_tools import quantize
@@ -55,7 +56,7 @@ def test_the_twin_takes_dequantized_weights():
 
 @pytest.mark.parametrize("nonlinearity", ["silu", "relu2"])
 def test_from_weights_rounds_each_expert(device, nonlinearity, monkeypatch):
-    monkeypatch.setattr("mxfp4_linear.packing._PIECE_WEIGHTS", 2 * 42 * 70)
+    monkeypatch.setattr("mxfp4_linear.ops.packing._PIECE_WEIGHTS", 2 * 42 * 70)
     up = torch.randn(5, 21 if nonlinearity == "relu2" else 42, 70, device=device)
     down = torch.randn(5, 21, 70, device=device).mT
     module = MXFP4Experts.from_weights(up, down, nonlinearity=nonlinearity)

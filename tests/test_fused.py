@@ -6,8 +6,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from mxfp4_linear import MXFP4Linear, fused, reference, row_reference, rows
+from mxfp4_linear import MXFP4Linear, reference
+from mxfp4_linear.ops import fused
+from mxfp4_linear.ops.rows import run_map
 from mxfp4_linear.planning import Problem
+from mxfp4_linear.reference import rows as row_reference
 from weight_tools.codec import quantize
 from weight_tools.transforms import hadamard
 
@@ -98,7 +101,7 @@ def test_fusing_keeps_the_result(device, case):
         weight, bias = quantize(torch.randn(256, k, device=device)), torch.randn(256)
         layer = MXFP4Linear(weight, bias, activations=activations, transform=transform)
         y, summed = fused.linear(*tensors, EPS, producer, *layer.packed.flatten())
-        made, expected_sum = produce(rows.run_map, producer, *tensors)
+        made, expected_sum = produce(run_map, producer, *tensors)
         assert torch.equal(summed, expected_sum)
         if m:
             exact = in_float64(producer, *tensors)

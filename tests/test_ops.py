@@ -7,9 +7,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mxfp4_linear import backends, calls, ops
+from mxfp4_linear import backends
+from mxfp4_linear.backends.shortcuts import is_unobserved
+from mxfp4_linear.ops import calls
+from mxfp4_linear.ops import linear as linear_op
 from mxfp4_linear.planning import devices
-from mxfp4_linear.shortcuts import is_unobserved
 from mxfp4_linear.tools.workload import Workload
 
 
@@ -33,7 +35,9 @@ assert not {"aiter", "vllm", "transformers"} & sys.modules.keys()
 def test_ops_have_their_own_namespace_and_can_be_registered_twice():
     run_python("""
 import gc, importlib, torch
-from mxfp4_linear import MXFP4Linear, ops, registration
+from mxfp4_linear import MXFP4Linear
+from mxfp4_linear.ops import linear as linear_op
+from mxfp4_linear.ops import registration
 layer, x = MXFP4Linear.from_linear(torch.nn.Linear(32, 8)), torch.ones(1, 32)
 before = layer(x)
 importlib.reload(registration), importlib.reload(ops), gc.collect()
@@ -54,10 +58,10 @@ def test_a_backend_gets_aligned_contiguous_rows(monkeypatch):
     layer, seen = Workload(8, 40, "cpu").layer, []
     backend = backends.backend_of(devices.family_named("cpu"))
     monkeypatch.setattr(backend, "runner", lambda problem, plan: lambda x, *_: seen.append(x))
-    ops.use_table()  # forgets the runners of earlier calls
+    linear_op.use_table()  # forgets the runners of earlier calls
     for x in torch.ones(81)[1:].view(2, 40), torch.ones(40, 2).T:
         layer(x)
-    ops.use_table()
+    linear_op.use_table()
     assert [(x.data_ptr() % 16, x.stride()) for x in seen] == [(0, (40, 1))] * 2
 
 

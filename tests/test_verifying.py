@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mxfp4_linear import backends, calls, planning, verifying
+from mxfp4_linear import backends, planning
 from mxfp4_linear.backends import withheld
 from mxfp4_linear.backends.probes.linear import LinearProbe
+from mxfp4_linear.ops import calls, verifying
 from mxfp4_linear.planning import Problem
 from mxfp4_linear.planning.devices import family_named
 

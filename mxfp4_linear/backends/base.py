@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mxfp4_linear.backends import withheld
-from mxfp4_linear.packed import LayerSpec, PackedExperts, PackedWeight, Route
+from mxfp4_linear.backends.packed import LayerSpec, PackedExperts, PackedWeight, Route
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from weight_tools.codec import MXFP4Tensor

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from mxfp4_linear import reference
 from mxfp4_linear.backends.base import Backend, ExpertsRunner, Runner
+from mxfp4_linear.backends.packed import PackedExperts, PackedWeight, Route
 from mxfp4_linear.kernels import cpu as native
-from mxfp4_linear.nonlinearity import gate_first
 from mxfp4_linear.notices import warn_once
-from mxfp4_linear.packed import PackedExperts, PackedWeight, Route
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.cpu import NATIVE
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
+from mxfp4_linear.reference.nonlinearity import gate_first
 from weight_tools.codec import dequantize
 from weight_tools.layouts import cpu as layout
 from weight_tools.layouts.plain import round_up
@@ -144,10 +144,18 @@ def _gemm_arguments(problem: Problem, x: Tensor, weight: PackedWeight, out: Tens
     m, n, k, block = problem.m, problem.n, problem.k, problem.transform_block
     operands = x.new_empty(m * round_up(k, native.CHUNK_STEPS), dtype=torch.float32)
     arguments = native.Gemm(
-        x=x.data_ptr(), codes=codes.data_ptr(), scales=scales.data_ptr(), out=out.data_ptr(),
-        operands=operands.data_ptr(), m=m, n=n, k=k, dtype=native.DTYPES[x.dtype],
-        rounding=native.ROUNDINGS[problem.activations], threads=torch.get_num_threads(),
-    )  # fmt: skip
+        x=x.data_ptr(),
+        codes=codes.data_ptr(),
+        scales=scales.data_ptr(),
+        out=out.data_ptr(),
+        operands=operands.data_ptr(),
+        m=m,
+        n=n,
+        k=k,
+        dtype=native.DTYPES[x.dtype],
+        rounding=native.ROUNDINGS[problem.activations],
+        threads=torch.get_num_threads(),
+    )
     if bias is not None:
         bias = (bias if bias.dtype in native.DTYPES else bias.float()).contiguous()
         arguments.bias, arguments.bias_dtype = bias.data_ptr(), native.DTYPES[bias.dtype]

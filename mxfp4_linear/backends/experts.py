@@ -13,10 +13,10 @@ from torch import Tensor
 from mxfp4_linear.backends.base import ExpertsRunner
 from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.backends.memory import allocator
+from mxfp4_linear.backends.packed import PackedExperts, PackedWeight, Route
 from mxfp4_linear.backends.steps import launch_options
 from mxfp4_linear.kernels import routing
 from mxfp4_linear.kernels.experts import Kernels, Strides
-from mxfp4_linear.packed import PackedExperts, PackedWeight, Route
 from mxfp4_linear.planning import Plan
 from mxfp4_linear.planning.experts_problem import (
     FEW_PAIRS,

@@ -9,13 +9,13 @@ from mxfp4_linear.backends import e4m3, experts, hopper_experts, steps
 from mxfp4_linear.backends.base import Backend, ExpertsRunner, Feed, Runner
 from mxfp4_linear.backends.launch import Kernel, multiprocessors
 from mxfp4_linear.backends.memory import allocator
+from mxfp4_linear.backends.packed import LayerSpec
 from mxfp4_linear.backends.tma import Tiling
 from mxfp4_linear.kernels.hopper.dealing import MARK_FLOATS, Grid
 from mxfp4_linear.kernels.hopper.decode import decode_kernel
 from mxfp4_linear.kernels.hopper.pipeline import pipeline_kernel
 from mxfp4_linear.kernels.hopper.stream import stream_kernel
 from mxfp4_linear.kernels.hopper.weights import read_hopper_tile
-from mxfp4_linear.packed import LayerSpec
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from mxfp4_linear.planning.hopper import dealing, tiles

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from mxfp4_linear.backends import e4m3, experts, steps
 from mxfp4_linear.backends.launch import Kernel, multiprocessors
+from mxfp4_linear.backends.packed import PackedWeight
 from mxfp4_linear.backends.tma import Tiling
 from mxfp4_linear.kernels.hopper.grouped import Sizes, grouped_kernel
 from mxfp4_linear.kernels.hopper.pairs import pair_kernel, token_kernel
-from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Plan
 from mxfp4_linear.planning.experts import hopper_tiles
 from mxfp4_linear.planning.experts_problem import GROUPED, Projection

@@ -10,7 +10,7 @@ from typing import Any
 
 import triton
 
-from mxfp4_linear import shortcuts
+from mxfp4_linear.backends import shortcuts
 
 _compiled_only: ContextVar[list[Any] | None] = ContextVar("compiled_only", default=None)
 

@@ -6,8 +6,8 @@ from torch import Tensor
 from mxfp4_linear.backends import experts, steps
 from mxfp4_linear.backends.base import Backend, ExpertsRunner, Feed, Runner
 from mxfp4_linear.backends.launch import Kernel
+from mxfp4_linear.backends.packed import PackedWeight
 from mxfp4_linear.kernels.portable import EXPERT_KERNELS, Form, portable_kernel, read_plain_tile
-from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem, Projection
 from mxfp4_linear.planning.problem import ceil_div

@@ -112,10 +112,13 @@ def _tabulate(rows: list["Row"], sizes: tuple[str, ...]) -> None:
         (*sizes, "path", "plan from", *names, "gain", "host"),
         [
             (
-                *row.shape, row.plan.path, row.plan.source,
+                *row.shape,
+                row.plan.path,
+                row.plan.source,
                 *(console.figure(row.microseconds.get(name)) for name in names),
-                console.figure(row.gain), console.figure(row.host_microseconds),
+                console.figure(row.gain),
+                console.figure(row.host_microseconds),
             )
             for row in rows
         ],
-    )  # fmt: skip
+    )

@@ -99,11 +99,13 @@ def _tabulate(results: list["Tuned"], sizes: tuple[str, ...]) -> None:
         (*sizes, "path", "tile", "split K", "microseconds", "untuned"),
         [
             (
-                *result.shape, plan.path, *_tiles(plan),
+                *result.shape,
+                plan.path,
+                *_tiles(plan),
                 console.figure(result.trials[plan].microseconds),
                 console.figure(next(iter(result.trials.values())).microseconds),
             )
             for result in results
             if (plan := result.plan)
         ],
-    )  # fmt: skip
+    )

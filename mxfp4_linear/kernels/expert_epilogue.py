@@ -8,7 +8,7 @@ import math
 import triton
 import triton.language as tl
 
-from mxfp4_linear import nonlinearity
+from mxfp4_linear.reference import nonlinearity
 
 GATE_RUN = tl.constexpr(nonlinearity.GATE_RUN)
 _NO_LIMIT = tl.constexpr(math.inf)

@@ -37,9 +37,17 @@ def plan(
     family = family_named(device)
     dtype = str(dtype).removeprefix("torch.")
     problem = Problem(
-        m, n, k, resolve_activations(activations, family), dtype, dtype if bias else None,
-        transform_block, batch_invariant, frozenset(unavailable), compute_units,
-    )  # fmt: skip
+        m,
+        n,
+        k,
+        resolve_activations(activations, family),
+        dtype,
+        dtype if bias else None,
+        transform_block,
+        batch_invariant,
+        frozenset(unavailable),
+        compute_units,
+    )
     return choose(problem, family)
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
-from mxfp4_linear.nonlinearity import IDENTITY, Nonlinearity
 from mxfp4_linear.planning.problem import Evidence, Plan, Problem, ceil_div, power_of_two
+from mxfp4_linear.reference.nonlinearity import IDENTITY, Nonlinearity
 from weight_tools.codec import require_weight_shape
 
 # On a GPU: each pair multiplied on its own, or the pairs sorted by expert first.

@@ -15,10 +15,10 @@ from mxfp4_linear.integrations.serving.ranks import Ranks
 from mxfp4_linear.integrations.serving.shards import LARGEST_TP, Columns
 from mxfp4_linear.integrations.serving.source import require_plain_json, served_map
 from mxfp4_linear.integrations.transformers.fitting import require_known, stand_ins
-from mxfp4_linear.nonlinearity import Nonlinearity
 from mxfp4_linear.planning import experts
 from mxfp4_linear.planning.devices import Family, architecture_of, family_named, resolve_activations
 from mxfp4_linear.planning.experts_problem import ExpertsProblem, Routing
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from weight_tools.checkpoint.files import Location, OnHub
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.codec import BLOCK, MXFP4Tensor, block_count

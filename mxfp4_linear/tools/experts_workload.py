@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, experts_op, reference
+from mxfp4_linear import backends, reference
+from mxfp4_linear.backends.packed import Route
 from mxfp4_linear.experts import MXFP4Experts
-from mxfp4_linear.nonlinearity import Nonlinearity
-from mxfp4_linear.packed import Route
+from mxfp4_linear.ops import experts as experts_op
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from mxfp4_linear.tools import timing
 from mxfp4_linear.tools.workload import Mismatch
 from weight_tools.codec import BLOCK, MXFP4Tensor, block_count, dequantize

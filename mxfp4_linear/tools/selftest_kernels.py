@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from mxfp4_linear import backends, fused, planning
+from mxfp4_linear import backends, planning
+from mxfp4_linear.backends.packed import Signature
 from mxfp4_linear.backends.probes.experts import ExpertsProbe
 from mxfp4_linear.backends.probes.linear import LinearProbe
-from mxfp4_linear.packed import Signature
+from mxfp4_linear.ops import fused
 from mxfp4_linear.planning import Plan, Problem, names
 from mxfp4_linear.planning.devices import Family
 from mxfp4_linear.planning.experts import varied_plans

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from mxfp4_linear import backends, packing
+from mxfp4_linear import backends
+from mxfp4_linear.backends.packed import PackedExperts, Route
 from mxfp4_linear.linear import MXFP4Linear
-from mxfp4_linear.packed import PackedExperts, Route
+from mxfp4_linear.ops import packing
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from mxfp4_linear.tools import timing

@@ -5,8 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, ops, reference
+from mxfp4_linear import backends, reference
 from mxfp4_linear.linear import MXFP4Linear
+from mxfp4_linear.ops import linear as linear_op
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.hopper import suits_fp8
 from weight_tools.codec import BLOCK, MXFP4Tensor, block_count, dequantize, require_weight_shape
@@ -77,7 +78,7 @@ class Tokens:
 
     @property
     def problem(self) -> Problem:
-        return ops.describe(self.workload.layer.packed, len(self.x), self.x.dtype)
+        return linear_op.describe(self.workload.layer.packed, len(self.x), self.x.dtype)
 
     def forced(self, plan: Plan) -> "ForcedPlan":
         return ForcedPlan(self, plan)

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from mxfp4_linear.backends import backend_of
 from mxfp4_linear.backends.launch import compile_only
-from mxfp4_linear.packed import PackedExperts, PackedWeight, Route
+from mxfp4_linear.backends.packed import PackedExperts, PackedWeight, Route
 from mxfp4_linear.planning import Problem, hopper
 from mxfp4_linear.planning.devices import family_named
 

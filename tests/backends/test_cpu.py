@@ -5,9 +5,10 @@ import sys
 import pytest
 import torch
 
-from mxfp4_linear import MXFP4Linear, calls, reference
+from mxfp4_linear import MXFP4Linear, reference
 from mxfp4_linear.backends import cpu
 from mxfp4_linear.kernels import cpu as native
+from mxfp4_linear.ops import calls
 from tests.expert_cases import VARIED
 from weight_tools import codec
 from weight_tools.layouts import cpu as layout

@@ -7,7 +7,8 @@ import pytest
 import torch
 import triton
 
-from mxfp4_linear import MXFP4Linear, backends, ops, planning, use_table
+from mxfp4_linear import MXFP4Linear, backends, planning, use_table
+from mxfp4_linear.ops import linear as linear_op
 from mxfp4_linear.planning import devices, hopper, tables
 from mxfp4_linear.planning.hopper import dealing
 from mxfp4_linear.tools.workload import Workload
@@ -42,7 +43,7 @@ def run(tokens, plan):
 
 
 def path_of(layer, x):
-    return planning.choose(ops.describe(layer.packed, len(x), x.dtype), SM90).path
+    return planning.choose(linear_op.describe(layer.packed, len(x), x.dtype), SM90).path
 
 
 def one_plan_a_path(problem):

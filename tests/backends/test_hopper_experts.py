@@ -9,7 +9,6 @@ import torch
 import triton
 
 from mxfp4_linear import backends
-from mxfp4_linear.nonlinearity import Nonlinearity
 from mxfp4_linear.planning import devices
 from mxfp4_linear.planning.experts import hopper
 from mxfp4_linear.planning.experts_problem import (
@@ -20,6 +19,7 @@ from mxfp4_linear.planning.experts_problem import (
     Routing,
 )
 from mxfp4_linear.planning.hopper import tiles
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from tests.backends.offline import (
     MULTIPLIES,
     activations_for,

@@ -4,11 +4,11 @@ import sys
 import pytest
 import torch
 
-from mxfp4_linear import shortcuts
+from mxfp4_linear.backends import shortcuts
 
 HASHES = """
 import sys
-from mxfp4_linear.shortcuts import hash_callees_first
+from mxfp4_linear.backends.shortcuts import hash_callees_first
 from mxfp4_linear.kernels.hopper.decode import decode_kernel
 from mxfp4_linear.kernels.hopper.pipeline import pipeline_kernel
 from mxfp4_linear.kernels.hopper.stream import stream_kernel

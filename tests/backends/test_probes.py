@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from mxfp4_linear import reference, row_reference
+from mxfp4_linear import reference
 from mxfp4_linear.backends.probes.common import fault_of
 from mxfp4_linear.backends.probes.linear import LinearProbe
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.devices import family_named
+from mxfp4_linear.reference import rows as row_reference
 from weight_tools.codec import dequantize
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16

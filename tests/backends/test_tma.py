@@ -14,9 +14,8 @@ import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
-from mxfp4_linear import shortcuts
-from mxfp4_linear.backends import backend_of
-from mxfp4_linear.packed import PackedWeight
+from mxfp4_linear.backends import backend_of, shortcuts
+from mxfp4_linear.backends.packed import PackedWeight
 from mxfp4_linear.planning import Problem, devices, hopper
 from tests.backends.offline import CompilingDriver
 from tests.gfx950 import downloads

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from mxfp4_linear import MXFP4Linear, backends, ops, planning
+from mxfp4_linear import MXFP4Linear, backends, planning
+from mxfp4_linear.ops import linear as linear_op
 from mxfp4_linear.planning.amd.chips import ASM
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950 import oracle
@@ -69,7 +70,7 @@ class Case:
         )
 
     def problem(self, layer, m=None):
-        return ops.describe(layer.packed, m or self.m, self.x.dtype)
+        return linear_op.describe(layer.packed, m or self.m, self.x.dtype)
 
     def plan(self, layer, m=None):
         return planning.choose(self.problem(layer, m), family_named(layer.spec.family))

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from mxfp4_linear import backends
+from mxfp4_linear.backends.packed import PackedWeight
 from mxfp4_linear.kernels.amd import layout, operands
-from mxfp4_linear.packed import PackedWeight
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950.emulation import compiling
 from tests.gfx950.hazards import hazards

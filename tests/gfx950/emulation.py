@@ -8,8 +8,9 @@ from unittest import mock
 import torch
 import triton
 
-from mxfp4_linear import backends, calls
+from mxfp4_linear import backends
 from mxfp4_linear.backends import withheld
+from mxfp4_linear.ops import calls
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950 import aiter_launcher
 from tests.gfx950.gpu import Gpu

@@ -115,6 +115,6 @@ def test_a_wrong_kernel_is_caught_at_load_and_the_portable_one_runs(notices, ker
         module, inputs = case.module(), case.tokens(2)
         assert module.packed.up.spec.family == "portable"
         with pytest.MonkeyPatch.context() as patch:  # the portable kernels want a GPU's tensors
-            patch.setattr("mxfp4_linear.calls.require_device", lambda *operands: None)
+            patch.setattr("mxfp4_linear.ops.calls.require_device", lambda *operands: None)
             case.check(module(*inputs), *inputs)
     assert "the kernels for experts failed their check" in notices.text

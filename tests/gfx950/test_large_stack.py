@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mxfp4_linear import experts_op
+from mxfp4_linear.ops import experts as experts_op
 from tests.expert_cases import Case
 from tests.gfx950.emulation import emulated
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mxfp4_linear import backends, planning
-from mxfp4_linear.packed import PackedWeight
+from mxfp4_linear.backends.packed import PackedWeight
 from mxfp4_linear.planning import Problem
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, GENERIC, PREFILL
 from mxfp4_linear.planning.devices import family_named

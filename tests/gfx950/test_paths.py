@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from mxfp4_linear import ops, planning
+from mxfp4_linear import planning
+from mxfp4_linear.ops import linear as linear_op
 from mxfp4_linear.planning.amd import gemms, generic
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, GENERIC, MI300X, MI355X, PREFILL
 from mxfp4_linear.planning.devices import family_named
@@ -220,7 +221,7 @@ def test_more_than_2_to_the_31_elements(gpu, monkeypatch, wide, plan):
     monkeypatch.setattr(planning, "choose", lambda problem, family: plan)
     # Gigabytes that nothing touches cost nothing.
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
-    x = case.x.new_empty(pieces * ops.max_rows(case.problem(layer)), k)
+    x = case.x.new_empty(pieces * linear_op.max_rows(case.problem(layer)), k)
     x[-64:] = case.x
 
     def only_the_end(launch):

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from mxfp4_linear import fused, row_reference
 from mxfp4_linear.backends import backend_of, rows
+from mxfp4_linear.ops import fused
 from mxfp4_linear.planning.amd.chips import ASM
 from mxfp4_linear.planning.devices import family_named
+from mxfp4_linear.reference import rows as row_reference
 from tests.gfx950.cases import Case
 from tests.gfx950.emulation import emulated
 from tests.gfx950.test_quantizers import assert_same_bits, every_value, unpack

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from mxfp4_linear import backends, packing, reference
+from mxfp4_linear import backends, reference
 from mxfp4_linear.backends.amd import launches
 from mxfp4_linear.backends.amd.activations import quantizer
+from mxfp4_linear.ops import packing
 from mxfp4_linear.planning import Problem
 from mxfp4_linear.planning.amd.chips import HARDWARE_CONVERSION, MI355X
 from mxfp4_linear.planning.devices import family_named

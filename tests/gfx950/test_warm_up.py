@@ -8,11 +8,12 @@ import triton
 
 import mxfp4_linear
 from benchmarks import amd_coverage
-from mxfp4_linear import fused, row_reference, warming
+from mxfp4_linear.ops import fused, warming
 from mxfp4_linear.planning import experts as experts_planning
 from mxfp4_linear.planning.amd.chips import ASM, DECODE, PREFILL
 from mxfp4_linear.planning.experts_problem import GROUPED, PAIRS
 from mxfp4_linear.planning.problem import STAGING
+from mxfp4_linear.reference import rows as row_reference
 from tests import expert_cases
 from tests.gfx950.cases import Case, block_matrices
 from tests.gfx950.emulation import emulated

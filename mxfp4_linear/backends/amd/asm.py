@@ -36,9 +36,15 @@ def gemm(problem: Problem, plan: Plan) -> steps.Gemm:
         product = out.view(m, n) if width == n else out.new_empty(m, width)
         # Its split-K would sum with bf16 atomics, in an order that changes from run to run.
         gemm_a4w4_asm(
-            x[0].view(fp4), codes.view(fp4), x[1].view(e8m0), scales.view(e8m0), product, name,
-            bpreshuffle=True, log2_k_split=0,
-        )  # fmt: skip
+            x[0].view(fp4),
+            codes.view(fp4),
+            x[1].view(e8m0),
+            scales.view(e8m0),
+            product,
+            name,
+            bpreshuffle=True,
+            log2_k_split=0,
+        )
         if is_unfinished:
             finish(product, bias, out, m)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from mxfp4_linear.backends import experts, steps
 from mxfp4_linear.backends.amd import activations, asm, generic
 from mxfp4_linear.backends.base import Feed, Runner
-from mxfp4_linear.packed import PackedWeight
+from mxfp4_linear.backends.packed import PackedWeight
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.amd.chips import ASM, Chip
 from mxfp4_linear.planning.amd.gemms import is_generic

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mxfp4_linear.packed import Signature
+from mxfp4_linear.backends.packed import Signature
 from weight_tools import codec
 
 _GUARD_ROWS = 32

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from mxfp4_linear import backends, reference
+from mxfp4_linear.backends.packed import LayerSpec, PackedExperts, PackedWeight, Route, Signature
 from mxfp4_linear.backends.probes.common import Dice, fault_of, moved, repeated
-from mxfp4_linear.nonlinearity import Nonlinearity, taking_turns
-from mxfp4_linear.packed import LayerSpec, PackedExperts, PackedWeight, Route, Signature
 from mxfp4_linear.planning.devices import Family
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from mxfp4_linear.planning.hopper.tiles import FP8
+from mxfp4_linear.reference.nonlinearity import Nonlinearity, taking_turns
 from weight_tools import codec
 
 _TOKENS, _FEATURES, _KINDS = 13, 61, 3  # the periods of tokens, of rows and of experts

@@ -6,12 +6,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, reference, row_reference
+from mxfp4_linear import backends, reference
+from mxfp4_linear.backends.packed import LayerSpec, PackedWeight, Signature
 from mxfp4_linear.backends.probes.common import Dice, fault_of, moved, repeated
-from mxfp4_linear.packed import LayerSpec, PackedWeight, Signature
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.amd.chips import ASM
 from mxfp4_linear.planning.devices import Family
+from mxfp4_linear.reference import rows as row_reference
 from weight_tools import codec
 
 _TOKENS, _FEATURES = 37, 131  # the periods

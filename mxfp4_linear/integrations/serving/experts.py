@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mxfp4_linear import packing
+from mxfp4_linear.backends.packed import PackedExperts
 from mxfp4_linear.integrations.serving.decisions import Recipe
-from mxfp4_linear.nonlinearity import Nonlinearity
-from mxfp4_linear.packed import PackedExperts
+from mxfp4_linear.ops import packing
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from weight_tools.checkpoint.matrices import dequantize_fp8
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.codec import BLOCK, SCALE_BIAS, MXFP4Tensor, block_count, quantize, require_finite

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, ops
+from mxfp4_linear import backends
 from mxfp4_linear.integrations.serving import NAME
 from mxfp4_linear.integrations.serving.decisions import Decisions, Keep, Recipe
 from mxfp4_linear.integrations.serving.matching import Matcher
@@ -18,6 +18,7 @@ from mxfp4_linear.integrations.serving.source import served_map
 from mxfp4_linear.integrations.serving.stream import Stream, Weights
 from mxfp4_linear.integrations.serving.summary import Rank
 from mxfp4_linear.integrations.transformers.fitting import Transforms, fit_checkpoint, stand_ins
+from mxfp4_linear.ops import linear as linear_op
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.model.entries import Entry
 
@@ -44,9 +45,9 @@ class Intake:
     ) -> None:
         self.device, self._logger = device, logger
         if options.table is not None:
-            ops.use_table(options.table)
+            linear_op.use_table(options.table)
         if options.disable:
-            ops.disable(*options.disable)
+            linear_op.disable(*options.disable)
         with torch.device("cpu"):
             self.model = served_map(checkpoint, generates)
         if self.model.why_guessed:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mxfp4_linear import ops
+from mxfp4_linear.backends.packed import LayerSpec, PackedExperts, PackedWeight
 from mxfp4_linear.integrations.serving.guard import NoWeight
-from mxfp4_linear.packed import LayerSpec, PackedExperts, PackedWeight
+from mxfp4_linear.ops import linear as linear_op
 
 OF_A_STACK = ("codes", "scales", "bias")
 
@@ -26,7 +26,7 @@ def held_linear(layer: Any, bias: Tensor | None, spec: LayerSpec) -> PackedWeigh
 
 def run_linear(x: Tensor, weight: PackedWeight, padding: tuple[int, int]) -> Tensor:
     """`padding` is that of the shard's `Columns`."""
-    return ops.linear(x if padding == (0, 0) else nn.functional.pad(x, padding), weight)
+    return linear_op.linear(x if padding == (0, 0) else nn.functional.pad(x, padding), weight)
 
 
 def hold_experts(layer: nn.Module, new: PackedExperts, weights_on_input: bool) -> PackedExperts:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp4_linear import packing
+from mxfp4_linear.backends.packed import PackedWeight
 from mxfp4_linear.integrations.serving.decisions import Recipe
-from mxfp4_linear.packed import PackedWeight
+from mxfp4_linear.ops import packing
 from weight_tools.checkpoint.scheme import InputTransform
 from weight_tools.codec import BLOCK, MXFP4Tensor, quantize, require_finite
 from weight_tools.layouts.plain import round_up

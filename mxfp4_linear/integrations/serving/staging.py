@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mxfp4_linear.backends.packed import PackedWeight
 from mxfp4_linear.integrations.serving.shards import SCALES, Shard
-from mxfp4_linear.packed import PackedWeight
 from weight_tools.codec import dequantize, quantize, require_finite
 from weight_tools.model.entries import Entry
 

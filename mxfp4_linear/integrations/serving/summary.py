@@ -9,11 +9,14 @@ from importlib.metadata import version
 import torch
 from torch import Tensor
 
-from mxfp4_linear import experts_op, ops, planning, warming
+from mxfp4_linear import planning
+from mxfp4_linear.backends.packed import PackedExperts, PackedWeight
 from mxfp4_linear.integrations.serving import NAME
 from mxfp4_linear.integrations.serving.experts import ExpertsShard
 from mxfp4_linear.integrations.serving.shards import Shard
-from mxfp4_linear.packed import PackedExperts, PackedWeight
+from mxfp4_linear.ops import experts as experts_op
+from mxfp4_linear.ops import linear as linear_op
+from mxfp4_linear.ops import warming
 from mxfp4_linear.planning import experts as experts_planning
 
 _ORIGINS = {None: "quantized at load", "fp8": "requantized from FP8", "mxfp4": "loaded packed"}
@@ -32,7 +35,7 @@ class ServedLinear:
         return [self.weight]
 
     def path(self, tokens: int) -> str:
-        problem = ops.describe(self.weight, tokens, self.dtype)
+        problem = linear_op.describe(self.weight, tokens, self.dtype)
         return planning.choose(problem, self.weight.spec.target).path
 
 

@@ -13,15 +13,15 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.utils import is_cuda
 from torch import Tensor
 
-from mxfp4_linear import experts_op
+from mxfp4_linear.backends.packed import PackedExperts
 from mxfp4_linear.integrations.serving import NAME, parameters
 from mxfp4_linear.integrations.serving.decisions import Recipe
 from mxfp4_linear.integrations.serving.experts import ExpertsShard, Place, obstacles
 from mxfp4_linear.integrations.serving.intake import Intake
 from mxfp4_linear.integrations.serving.summary import ServedExperts
 from mxfp4_linear.integrations.sglang import features
-from mxfp4_linear.nonlinearity import Nonlinearity
-from mxfp4_linear.packed import PackedExperts
+from mxfp4_linear.ops import experts as experts_op
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from weight_tools.model.entries import Entry
 
 # Blocks that give their experts a `routed_scaling_factor` differ in who is to apply it. These do

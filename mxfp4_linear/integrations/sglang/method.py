@@ -10,13 +10,13 @@ from sglang.srt.distributed.utils import get_group_rank_size
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from torch import Tensor, nn
 
+from mxfp4_linear.backends.packed import LayerSpec
 from mxfp4_linear.integrations.serving import NAME, parameters
 from mxfp4_linear.integrations.serving.decisions import Recipe
 from mxfp4_linear.integrations.serving.guard import NoWeight
 from mxfp4_linear.integrations.serving.shards import Columns, Shard
 from mxfp4_linear.integrations.serving.staging import Staging
 from mxfp4_linear.integrations.serving.summary import ServedLinear
-from mxfp4_linear.packed import LayerSpec
 
 # Model code picks kernels by a weight's dtype, and takes uint8 for Quark's MXFP4. It has none for
 # this one, and a tensor that it casts to it loses nothing.

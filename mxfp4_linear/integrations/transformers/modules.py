@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mxfp4_linear.calls import signature
 from mxfp4_linear.experts import MXFP4Experts
 from mxfp4_linear.linear import MXFP4Linear
+from mxfp4_linear.ops.calls import signature
 from weight_tools.codec import MXFP4Tensor
 from weight_tools.model.servers import fused_name
 

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mxfp4_linear import packing, reference
+from mxfp4_linear import reference
 from mxfp4_linear.experts import MXFP4Experts
 from mxfp4_linear.integrations.transformers import modules
 from mxfp4_linear.integrations.transformers.experts import Experts, refuse_adapter, routing
 from mxfp4_linear.integrations.transformers.modules import Piece
 from mxfp4_linear.linear import MXFP4Linear
-from mxfp4_linear.nonlinearity import Nonlinearity
 from mxfp4_linear.notices import warn_once
+from mxfp4_linear.ops import packing
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from weight_tools.codec import MXFP4Tensor
 
 _LIMITS, _ALPHAS = ("limit", "swiglu_limit"), ("alpha", "swiglu_alpha")

@@ -13,13 +13,13 @@ from torch import Tensor
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from mxfp4_linear import experts_op
+from mxfp4_linear.backends.packed import PackedExperts
 from mxfp4_linear.integrations.serving import parameters
 from mxfp4_linear.integrations.serving.decisions import Recipe
 from mxfp4_linear.integrations.serving.experts import ExpertsShard, Place, obstacles
 from mxfp4_linear.integrations.vllm.startup import Startup
-from mxfp4_linear.nonlinearity import Nonlinearity
-from mxfp4_linear.packed import PackedExperts
+from mxfp4_linear.ops import experts as experts_op
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from weight_tools.checkpoint.reader import Checkpoint
 from weight_tools.model.entries import Entry
 

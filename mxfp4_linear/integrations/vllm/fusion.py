@@ -11,11 +11,12 @@ from torch.fx import Graph, Node
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.logger import init_logger
 
-from mxfp4_linear import fused, packed
+from mxfp4_linear.backends import packed
 from mxfp4_linear.integrations.serving import NAME
 from mxfp4_linear.integrations.serving.options import read_options
 from mxfp4_linear.integrations.vllm import producers
 from mxfp4_linear.integrations.vllm.producers import CAST, Producer, producer_of, value
+from mxfp4_linear.ops import fused
 
 logger = init_logger(f"vllm.{NAME}")
 _HOOK = "post_grad_custom_post_pass"

@@ -16,11 +16,11 @@ from vllm.model_executor.model_loader.reload.layerwise import (
 )
 from vllm.model_executor.parameter import ModelWeightParameter
 
+from mxfp4_linear.backends.packed import LayerSpec, PackedWeight
 from mxfp4_linear.integrations.serving import parameters
 from mxfp4_linear.integrations.serving.decisions import Recipe
 from mxfp4_linear.integrations.serving.shards import SCALES, Columns, Shard
 from mxfp4_linear.integrations.vllm.startup import Startup
-from mxfp4_linear.packed import LayerSpec, PackedWeight
 
 # vLLM's own mark for a prepared layer, which it clears before a reload.
 _PREPARED = "_already_called_process_weights_after_loading"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from mxfp4_linear import fused
+from mxfp4_linear.ops import fused
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default

@@ -36,9 +36,15 @@ def scale_offsets(rows, blocks, K: tl.constexpr):
 
 @triton.jit
 def load_scales(
-    scales_ptr, tile, k, K: tl.constexpr, ROWS: tl.constexpr, BK: tl.constexpr,
-    STREAM: tl.constexpr = False, SLOTS: tl.constexpr = 1,
-):  # fmt: skip
+    scales_ptr,
+    tile,
+    k,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    BK: tl.constexpr,
+    STREAM: tl.constexpr = False,
+    SLOTS: tl.constexpr = 1,
+):
     """uint8 [ROWS, BK / 32] from column `k` on. Rows are padded to 256, so none needs a mask."""
     if ROWS % 32 == 0 and BK % 256 == 0:
         scales_ptr, slabs = rows_of_tile(scales_ptr, tile, ROWS // 32, SLOTS)
@@ -54,9 +60,16 @@ def load_scales(
 
 @triton.jit
 def load_codes(
-    codes_ptr, tile_n, k, N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    STREAM: tl.constexpr = False, SLOTS: tl.constexpr = 1,
-):  # fmt: skip
+    codes_ptr,
+    tile_n,
+    k,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    STREAM: tl.constexpr = False,
+    SLOTS: tl.constexpr = 1,
+):
     """uint8 [BN, BK / 2] from column `k` on. They lie as [row // 16, block, row % 16, byte]."""
     codes_ptr, slabs = rows_of_tile(codes_ptr, tile_n, BN // 16, SLOTS)
     pointers = codes_ptr + 8 * k + (slabs * (8 * padded_k(K)) + tl.arange(0, 8 * BK)[None, :])
@@ -69,9 +82,15 @@ def load_codes(
 
 @triton.jit
 def read_tile(
-    codes_ptr, scales_ptr, tile_n, tile_k,
-    N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
+    codes_ptr,
+    scales_ptr,
+    tile_n,
+    tile_k,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
     """The fp32 values [BN, BK] of a tile."""
     codes = load_codes(codes_ptr, tile_n, tile_k * BK, N, K, BN, BK).to(tl.int32)
     scales = load_scales(scales_ptr, tile_n, tile_k * BK, K, BN, BK).to(tl.int32)

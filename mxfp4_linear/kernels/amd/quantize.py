@@ -39,17 +39,25 @@ def _convert_in_hardware(blocks, ACTIVATIONS: tl.constexpr):
             amax = amax >> 16 << 16
         scales = scale_for(amax, ACTIVATIONS)
         codes = tl.inline_asm_elementwise(
-            _conversion(ACTIVATIONS, "bf16 $0, $1, $2"), "=v,v,v", [words, scales << 23],
-            dtype=tl.uint32, is_pure=True, pack=1,
-        )  # fmt: skip
+            _conversion(ACTIVATIONS, "bf16 $0, $1, $2"),
+            "=v,v,v",
+            [words, scales << 23],
+            dtype=tl.uint32,
+            is_pure=True,
+            pack=1,
+        )
     else:
         low, high = pairs.to(tl.float32).to(tl.int32, bitcast=True).split()
         amax = tl.max(tl.maximum(low & 0x7FFFFFFF, high & 0x7FFFFFFF), axis=2, keep_dims=True)
         scales = scale_for(amax, ACTIVATIONS)
         codes = tl.inline_asm_elementwise(
-            _conversion(ACTIVATIONS, "f32 $0, $1, $2, $3"), "=v,v,v,v", [low, high, scales << 23],
-            dtype=tl.uint32, is_pure=True, pack=1,
-        )  # fmt: skip
+            _conversion(ACTIVATIONS, "f32 $0, $1, $2, $3"),
+            "=v,v,v,v",
+            [low, high, scales << 23],
+            dtype=tl.uint32,
+            is_pure=True,
+            pack=1,
+        )
     if ACTIVATIONS == "mxfp8":
         codes = tl.join(codes, codes >> 8)
     return codes, scales
@@ -64,9 +72,15 @@ def _encode_e4m3(scaled):
 
 @triton.jit
 def _quantize_tile(
-    x, transform_ptr, first_column, K: tl.constexpr, ACTIVATIONS: tl.constexpr,
-    G: tl.constexpr, PER_BLOCK: tl.constexpr, HARDWARE: tl.constexpr,
-):  # fmt: skip
+    x,
+    transform_ptr,
+    first_column,
+    K: tl.constexpr,
+    ACTIVATIONS: tl.constexpr,
+    G: tl.constexpr,
+    PER_BLOCK: tl.constexpr,
+    HARDWARE: tl.constexpr,
+):
     """The uint8 codes and scales of a tile of x, which is zero past K, after its transform."""
     ROWS: tl.constexpr = x.shape[0]
     BLOCKS: tl.constexpr = x.shape[1] // 32
@@ -88,10 +102,19 @@ def _quantize_tile(
 
 @triton.jit
 def store_quantized(
-    x, transform_ptr, codes_ptr, scales_ptr, rows, first_column, M,
-    K: tl.constexpr, ACTIVATIONS: tl.constexpr,
-    G: tl.constexpr, PER_BLOCK: tl.constexpr, HARDWARE: tl.constexpr,
-):  # fmt: skip
+    x,
+    transform_ptr,
+    codes_ptr,
+    scales_ptr,
+    rows,
+    first_column,
+    M,
+    K: tl.constexpr,
+    ACTIVATIONS: tl.constexpr,
+    G: tl.constexpr,
+    PER_BLOCK: tl.constexpr,
+    HARDWARE: tl.constexpr,
+):
     """Transform, quantize and write a tile of x that is zero past K. `rows` is [tile rows, 1].
 
     The caller's tiles must cover K up to its padding; they may reach further.
@@ -118,10 +141,19 @@ def load_unquantized(x_ptr, rows, k, K: tl.constexpr, BK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["M"])
 def quantize_kernel(
-    x_ptr, transform_ptr, codes_ptr, scales_ptr, M,
-    K: tl.constexpr, ACTIVATIONS: tl.constexpr, G: tl.constexpr, PER_BLOCK: tl.constexpr,
-    HARDWARE: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
+    x_ptr,
+    transform_ptr,
+    codes_ptr,
+    scales_ptr,
+    M,
+    K: tl.constexpr,
+    ACTIVATIONS: tl.constexpr,
+    G: tl.constexpr,
+    PER_BLOCK: tl.constexpr,
+    HARDWARE: tl.constexpr,
+    BM: tl.constexpr,
+    BK: tl.constexpr,
+):
     """x [M, K] -> codes and scales. A program of a (padded K / BK, M / BM) grid owns one tile."""
     k, tile_m = tl.program_id(0) * BK, tl.program_id(1)
     rows = tile_m * BM + tl.arange(0, BM)[:, None]

@@ -110,8 +110,26 @@ RATES = {
         piece_sharpness=4.91,
         sharpness=5.45,
     ),
+    "grouped_fp8": Rates(
+        launch=8.77,
+        decode=10.7,
+        multiply=0.179,
+        least_height=15.9,
+        x_values=3.43,
+        outputs=262,
+        warp_step=0.00114,
+        warp_piece=0.00218,
+        step_latency=0.177,
+        piece_latency=0.469,
+        alone=0.929,
+        weight_bytes=0.447,
+        reread_bytes=0.0123,
+        result_bytes=1.62,
+        tail=0.155,
+        piece_sharpness=5.55,
+        sharpness=10.2,
+    ),
 }
-RATES["grouped_fp8"] = RATES["grouped"]._replace(decode=15, multiply=0.12, x_values=3.2)
 
 
 def kernel_of(projection: Projection, tile: Plan) -> str:

@@ -23,17 +23,26 @@ def humming(x: Tensor, weight: MXFP4Tensor, input_format: Any = None) -> Iterato
 
     def run(layer: Any, tuning: dict[str, Any], weights: tuple[Tensor, ...]) -> Tensor:
         y: Tensor = humming_forward(
-            layer.humming_config, x, *weights, tuning_config=tuning, locks=layer.locks,
+            layer.humming_config,
+            x,
+            *weights,
+            tuning_config=tuning,
+            locks=layer.locks,
             weight_scale_2=getattr(layer, "weight_scale_2", None),
-        )  # fmt: skip
+        )
         return y
 
     n, k = weight.shape
     for padding in (128, 256) if -n % 128 != -n % 256 else (256,):
         layer = HummingLayer(
-            n, k, {"quant_method": "mxfp4"}, input_format, torch_dtype=x.dtype,
-            pad_n_to_multiple=padding, pad_k_to_multiple=128,
-        ).to(x.device)  # fmt: skip
+            n,
+            k,
+            {"quant_method": "mxfp4"},
+            input_format,
+            torch_dtype=x.dtype,
+            pad_n_to_multiple=padding,
+            pad_k_to_multiple=128,
+        ).to(x.device)
         layer.load_from_tensors({"weight": weight.codes, "weight_scale": weight.scales})
         layer.transform()
         # Asking for this M alone spares compiling Humming's choice for every other.
@@ -49,16 +58,26 @@ def marlin(x: Tensor, weight: MXFP4Tensor) -> Iterator[Variant]:
     n, k = weight.shape
     sizes = {"size_m": len(x), "size_n": n, "size_k": k}
     repack = _by_name(
-        torch.ops._C.gptq_marlin_repack, **sizes,
-        perm=x.new_empty(0, dtype=torch.int32), num_bits=4, is_a_8bit=False,
-    )  # fmt: skip
+        torch.ops._C.gptq_marlin_repack,
+        **sizes,
+        perm=x.new_empty(0, dtype=torch.int32),
+        num_bits=4,
+        is_a_8bit=False,
+    )
     words = repack(b_q_weight=weight.codes.view(torch.int32).T.contiguous())
     scales = weight.scales.T.reshape(-1, 2, 2, 2, 8).permute(0, 4, 1, 3, 2).reshape(k // 32, n)
     locks = words.new_zeros(torch.cuda.get_device_properties(x.device).multi_processor_count)
     gemm = _by_name(
-        torch.ops._C.marlin_gemm, **sizes, a=x, workspace=locks, b_type_id=_VLLM_E2M1_TYPE_ID,
-        is_k_full=True, use_atomic_add=False, use_fp32_reduce=True, is_zp_float=False,
-    )  # fmt: skip
+        torch.ops._C.marlin_gemm,
+        **sizes,
+        a=x,
+        workspace=locks,
+        b_type_id=_VLLM_E2M1_TYPE_ID,
+        is_k_full=True,
+        use_atomic_add=False,
+        use_fp32_reduce=True,
+        is_zp_float=False,
+    )
     yield Variant(
         (words, scales.contiguous()),
         lambda w: gemm(b_q_weight=w[0], b_scales=w[1].view(torch.float8_e8m0fnu)),

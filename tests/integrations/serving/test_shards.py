@@ -7,13 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mxfp4_linear import experts_op
 from mxfp4_linear.integrations.serving import parameters
 from mxfp4_linear.integrations.serving.decisions import Recipe
 from mxfp4_linear.integrations.serving.experts import ExpertsShard, Place
 from mxfp4_linear.integrations.serving.shards import SCALES, Columns, Shard
 from mxfp4_linear.integrations.transformers.mapping import open_map
-from mxfp4_linear.nonlinearity import Nonlinearity
+from mxfp4_linear.ops import experts as experts_op
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from tests import checkpoints, oracle
 from tests.fuzzing import seeded
 from tests.integrations.vllm.twins import encode

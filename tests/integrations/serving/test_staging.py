@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from mxfp4_linear import packing
 from mxfp4_linear.integrations.serving.decisions import Recipe
 from mxfp4_linear.integrations.serving.shards import Columns, Shard
 from mxfp4_linear.integrations.serving.staging import Staging
+from mxfp4_linear.ops import packing
 
 GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 

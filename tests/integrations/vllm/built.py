@@ -55,7 +55,7 @@ def matrix_of(layer):
 
 def stacks_of(layer):
     """The up and down stacks of experts, whoever runs them, with the gate's rows first."""
-    from mxfp4_linear import packing
+    from mxfp4_linear.ops import packing
     from weight_tools import dequantize
 
     if is_ours(layer):

@@ -157,7 +157,7 @@ def test_refusals(host, tmp_path, store, config, options, message):
 
 
 def dequantized(model):
-    from mxfp4_linear import packing
+    from mxfp4_linear.ops import packing
 
     layer = model.get_submodule("model.layers.1.mlp.down_proj")
     return packing.dequantize(layer.quant_method.packed(layer, None))

@@ -36,10 +36,10 @@ def fused_calls(llm):
     def record(frame, event, _):
         if event == "call" and frame.f_code.co_name == "_run":
             module, names = frame.f_globals["__name__"], frame.f_locals
-            if module == "mxfp4_linear.fused":
+            if module == "mxfp4_linear.ops.fused":
                 kind = "add_" * (names["residual"] is not None) + names["producer"]
                 calls[kind, names["flat_weight"][7]] += 1
-            elif module == "mxfp4_linear.ops":
+            elif module == "mxfp4_linear.ops.linear":
                 calls["linear", names["weight"].spec.activations] += 1
 
     sys.setprofile(record)

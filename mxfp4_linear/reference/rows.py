@@ -14,9 +14,14 @@ def reduce(x: Tensor, dim: int, kind: str) -> Tensor:
 
 
 def map_rows(
-    x: Tensor, dim: int, kind: str, other: Tensor | None = None,
-    weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 0.0,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    x: Tensor,
+    dim: int,
+    kind: str,
+    other: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 0.0,
+) -> tuple[Tensor, Tensor | None]:
     """The result, computed in fp32 and rounded once; and for a norm with a residual, the sum."""
     summed = None if other is None or kind == "silu_mul" else (x + other).contiguous()
     rows = (x if summed is None else summed).float()

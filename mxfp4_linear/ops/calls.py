@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from mxfp4_linear import backends
+from mxfp4_linear.backends.packed import LayerSpec, Signature
 from mxfp4_linear.notices import warn_once
-from mxfp4_linear.packed import LayerSpec, Signature
 from mxfp4_linear.planning import devices, tables
 
 # Longer inputs are cut into launches whose tensors stay under 2 GiB, the reach of a 32-bit offset.

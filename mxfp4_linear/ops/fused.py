@@ -13,13 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, calls, ops, packed, planning, row_reference, rows
-from mxfp4_linear.backends import withheld
+from mxfp4_linear import backends, planning
+from mxfp4_linear.backends import packed, withheld
 from mxfp4_linear.backends.base import Runner
+from mxfp4_linear.backends.packed import LayerSpec, PackedWeight, Signature
 from mxfp4_linear.backends.probes.linear import LinearProbe
-from mxfp4_linear.packed import LayerSpec, PackedWeight, Signature
+from mxfp4_linear.ops import calls, rows
+from mxfp4_linear.ops import linear as linear_op
+from mxfp4_linear.ops.registration import define_op
 from mxfp4_linear.planning import Problem, devices, names
-from mxfp4_linear.registration import define_op
+from mxfp4_linear.reference import rows as row_reference
 
 SILU_MUL = "silu_mul"  # its x is [gate, up] along the last dimension
 
@@ -30,7 +33,7 @@ _Runner = Callable[..., None]
 def runner(problem: Problem, family: str, producer: str, eps: float, per_block: bool) -> Any:
     """The launches on contiguous [m, ...] tensors; None if this GEMM has no form of its own."""
     target = devices.family_named(family)
-    if not 0 < problem.m <= ops.max_rows(problem):
+    if not 0 < problem.m <= linear_op.max_rows(problem):
         return None
     backend, plan = backends.backend_of(target), planning.choose(problem, target)
     feed = backend.feed(problem, plan)
@@ -44,9 +47,14 @@ def runner(problem: Problem, family: str, producer: str, eps: float, per_block: 
     produce = launches.producer(problem, feed, producer, eps, per_block)
 
     def run(
-        x: Tensor, other: Tensor | None, norm_weight: Tensor | None, norm_bias: Tensor | None,
-        summed: Tensor | None, weight: PackedWeight, out: Tensor,
-    ) -> None:  # fmt: skip
+        x: Tensor,
+        other: Tensor | None,
+        norm_weight: Tensor | None,
+        norm_bias: Tensor | None,
+        summed: Tensor | None,
+        weight: PackedWeight,
+        out: Tensor,
+    ) -> None:
         activations = feed.allocate(x)
         buffers = activations if isinstance(activations, tuple) else (activations, None)
         other = x[:, problem.k :] if producer == SILU_MUL else other
@@ -66,9 +74,14 @@ def _one_after_another(normalize: Callable[..., None], multiply: Runner) -> _Run
 
 
 def _run(
-    x: Tensor, residual: Tensor | None, norm_weight: Tensor | None, norm_bias: Tensor | None,
-    eps: float, producer: str, *flat_weight: Any,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    eps: float,
+    producer: str,
+    *flat_weight: Any,
+) -> tuple[Tensor, Tensor]:
     weight, m = packed.unflatten(*flat_weight), math.prod(x.shape[:-1])
     spec, norm_operands = weight.spec, (residual, norm_weight, norm_bias)
     signs = map(calls.signature, (weight.bias, weight.transform, *norm_operands))
@@ -77,7 +90,7 @@ def _run(
         if run is None:
             x, other = x.chunk(2, dim=-1) if producer == SILU_MUL else (x, residual)
             made, total = map_rows(x, x.dim() - 1, producer, other, norm_weight, norm_bias, eps)
-            return ops.linear(made, weight), x.new_empty(0) if total is None else total
+            return linear_op.linear(made, weight), x.new_empty(0) if total is None else total
         y, summed = _outputs(x, residual, spec.n)
         inputs = [t if t is None else calls.aligned(t) for t in (x.reshape(m, -1), *norm_operands)]
         run(*inputs, None if residual is None else summed, weight, y.view(m, spec.n))
@@ -86,11 +99,18 @@ def _run(
 
 @calls.once_for_each_call
 def _prepare(
-    spec: LayerSpec, m: int, dtype: torch.dtype, device: torch.device, producer: str, eps: float,
-    bias: Any, transform: Any, *norm_operands: Any,
-) -> tuple[_Runner | None, Callable[..., tuple[Tensor, Tensor | None]]]:  # fmt: skip
+    spec: LayerSpec,
+    m: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    producer: str,
+    eps: float,
+    bias: Any,
+    transform: Any,
+    *norm_operands: Any,
+) -> tuple[_Runner | None, Callable[..., tuple[Tensor, Tensor | None]]]:
     """The fused launches, if there are any; and the producer by itself."""
-    problem = ops.problem_of(spec, m, dtype, device, calls.like(bias), calls.like(transform))
+    problem = linear_op.problem_of(spec, m, dtype, device, calls.like(bias), calls.like(transform))
     run = runner(problem, spec.family, producer, eps, _is_per_block(transform))
     name = names.of_producer(producer)
     # Only a call tells which producer a model has, so each is verified when it is first met.

@@ -66,9 +66,15 @@ class PackedModule(nn.Module):
                 destination[prefix + name] = destination[prefix + name].clone()
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], strict: bool,
-        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
-    ) -> None:  # fmt: skip
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
         names = *self._weight_keys, *self._buffers
         stored = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
         missing = [prefix + key for key in self._weight_keys if key not in stored]

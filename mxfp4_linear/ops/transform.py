@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mxfp4_linear.registration import WithoutGradient, define_op
+from mxfp4_linear.ops.registration import WithoutGradient, define_op
 from weight_tools import transforms
 
 

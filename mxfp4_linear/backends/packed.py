@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp4_linear.nonlinearity import Nonlinearity
 from mxfp4_linear.planning import devices
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 
 Signature = tuple[torch.Size, torch.dtype, torch.device]  # what a plan knows of a tensor
 

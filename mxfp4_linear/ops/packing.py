@@ -8,11 +8,11 @@ from torch import Tensor
 
 from mxfp4_linear import backends
 from mxfp4_linear.backends.base import EVERY_PATH
-from mxfp4_linear.nonlinearity import Nonlinearity, gate_first, taking_turns
+from mxfp4_linear.backends.packed import LayerSpec, PackedExperts, PackedWeight
 from mxfp4_linear.notices import info_once, warn_once
-from mxfp4_linear.packed import LayerSpec, PackedExperts, PackedWeight
 from mxfp4_linear.planning import devices
 from mxfp4_linear.planning.experts_problem import require_experts_shape
+from mxfp4_linear.reference.nonlinearity import Nonlinearity, gate_first, taking_turns
 from weight_tools.codec import MXFP4Tensor, require_weight_shape
 
 _PIECE_WEIGHTS = 2**25

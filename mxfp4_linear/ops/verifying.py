@@ -11,12 +11,13 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from mxfp4_linear import backends, calls, planning
+from mxfp4_linear import backends, planning
 from mxfp4_linear.backends import withheld
+from mxfp4_linear.backends.packed import Signature
 from mxfp4_linear.backends.probes.common import versions
 from mxfp4_linear.backends.probes.experts import ExpertsProbe
 from mxfp4_linear.backends.probes.linear import LinearProbe
-from mxfp4_linear.packed import Signature
+from mxfp4_linear.ops import calls
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning import experts as experts_planning
 from mxfp4_linear.planning.amd.chips import HARDWARE_CONVERSION

@@ -8,8 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mxfp4_linear import calls, experts_op, fused, ops, planning, verifying
-from mxfp4_linear.packed import PackedExperts, PackedWeight
+from mxfp4_linear import planning
+from mxfp4_linear.backends.packed import PackedExperts, PackedWeight
+from mxfp4_linear.ops import calls, fused, verifying
+from mxfp4_linear.ops import experts as experts_op
+from mxfp4_linear.ops import linear as linear_op
 from mxfp4_linear.planning.experts import distinct_calls
 
 _Call = Callable[[], object]
@@ -25,8 +28,8 @@ def warm_up(
     """
     layers = {}
     for weight in filter(_compiles, weights):
-        problem = ops.describe(weight, max_tokens, dtype)
-        problem = replace(problem, m=min(max_tokens, ops.max_rows(problem)))
+        problem = linear_op.describe(weight, max_tokens, dtype)
+        problem = replace(problem, m=min(max_tokens, linear_op.max_rows(problem)))
         place = weight.spec.target, weight.codes.device
         transform = calls.signature(weight.transform)
         layers[verifying.Linear(problem, *place, transform, producers)] = weight
@@ -89,7 +92,7 @@ def _compile(launches: list[_Call]) -> None:
 
 def _linear_calls(layer: verifying.Linear, weight: PackedWeight) -> Iterator[_Call]:
     def call(m: int) -> None:
-        ops.linear(weight.codes.new_zeros(m, weight.spec.k, dtype=_dtype(layer)), weight)
+        linear_op.linear(weight.codes.new_zeros(m, weight.spec.k, dtype=_dtype(layer)), weight)
 
     for m in planning.distinct_plans(layer.problem, layer.family).values():
         yield partial(call, m)

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, calls, gradients, packed, planning
-from mxfp4_linear.backends import withheld
+from mxfp4_linear import backends, planning
+from mxfp4_linear.backends import packed, withheld
 from mxfp4_linear.backends.base import Runner
 from mxfp4_linear.backends.memory import allocator
-from mxfp4_linear.calls import signature
-from mxfp4_linear.packed import LayerSpec, PackedWeight, Signature
+from mxfp4_linear.backends.packed import LayerSpec, PackedWeight, Signature
+from mxfp4_linear.backends.shortcuts import is_unobserved
+from mxfp4_linear.ops import calls, gradients
+from mxfp4_linear.ops.calls import signature
+from mxfp4_linear.ops.registration import define_op
 from mxfp4_linear.planning import Problem, devices, tables
-from mxfp4_linear.registration import define_op
-from mxfp4_linear.shortcuts import is_unobserved
 from weight_tools.transforms import block_size
 
 _ROW_STEP = 256

@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp4_linear import backends, calls, gradients, packed
+from mxfp4_linear import backends
+from mxfp4_linear.backends import packed
 from mxfp4_linear.backends.base import ExpertsRunner
 from mxfp4_linear.backends.memory import allocator
-from mxfp4_linear.calls import signature
-from mxfp4_linear.nonlinearity import Nonlinearity
-from mxfp4_linear.packed import LayerSpec, PackedExperts, Route, Signature
+from mxfp4_linear.backends.packed import LayerSpec, PackedExperts, Route, Signature
+from mxfp4_linear.backends.shortcuts import is_unobserved
+from mxfp4_linear.ops import calls, gradients
+from mxfp4_linear.ops.calls import signature
+from mxfp4_linear.ops.registration import define_op
 from mxfp4_linear.planning import devices
 from mxfp4_linear.planning import experts as planning
 from mxfp4_linear.planning.experts_problem import ExpertsProblem, Routing
-from mxfp4_linear.registration import define_op
-from mxfp4_linear.shortcuts import is_unobserved
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from weight_tools.transforms import block_size
 
 _INDEX_DTYPES = torch.int32, torch.int64

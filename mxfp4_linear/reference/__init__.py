@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mxfp4_linear.nonlinearity import Nonlinearity
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from weight_tools import codec
 from weight_tools.transforms import apply_blocks
 

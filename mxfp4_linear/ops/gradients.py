@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4_linear import packed, packing, reference
-from mxfp4_linear.nonlinearity import Nonlinearity
-from mxfp4_linear.packed import PackedExperts, PackedWeight
-from mxfp4_linear.registration import define_op
+from mxfp4_linear import reference
+from mxfp4_linear.backends import packed
+from mxfp4_linear.backends.packed import PackedExperts, PackedWeight
+from mxfp4_linear.ops import packing
+from mxfp4_linear.ops.registration import define_op
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from weight_tools.codec import dequantize
 from weight_tools.transforms import apply_blocks
 

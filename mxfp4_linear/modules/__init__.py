@@ -1,0 +1,1 @@
+"""What `MXFP4Linear` and `MXFP4Experts` are built from."""
