@@ -239,19 +239,6 @@ def _store_for_gemm(y, transform_ptr, y_ptr, scales_ptr, rows, start, M, STAGING
     if y_ptr.dtype.element_ty == tl.float8e4nv:
         store_e4m3(y, y_ptr, scales_ptr, rows, WIDTH, ACTIVATIONS)
     elif scales_ptr is not None:
-        store_quantized(
-            y,
-            transform_ptr,
-            y_ptr,
-            scales_ptr,
-            rows,
-            start,
-            M,
-            K,
-            ACTIVATIONS,
-            STAGING.block,
-            STAGING.per_block,
-            STAGING.in_hardware,
-        )
+        store_quantized(y, transform_ptr, y_ptr, scales_ptr, rows, start, M, STAGING)
     else:
         store_staged(y, transform_ptr, y_ptr, rows, start, M, STAGING)

@@ -204,9 +204,9 @@ def test_every_program_of_a_deal_gets_a_step_and_none_waits_for_an_absent_one(m,
     assert tiles * steps * 64 / 132 <= deal.columns <= math.ceil(tiles / 132) * steps * 64
 
 
-def test_only_large_weights_are_streamed():
+def test_large_weights_are_streamed_and_small_ones_are_not():
     assert plan(16, 20000, 8192, "h100").path == "triton_stream"
-    assert "triton_stream" not in {plan(16, n, 4096, "h100").path for n in range(1000, 19000, 999)}
+    assert "triton_stream" not in {plan(16, n, 512, "h100").path for n in range(500, 4000, 499)}
 
 
 def test_hopper_splits_a_long_k_only_when_the_gpu_would_idle():

@@ -10,6 +10,7 @@ from mxfp4_linear.backends.amd.compiler import triton_options
 from mxfp4_linear.backends.base import Feed
 from mxfp4_linear.backends.launch import Kernel
 from mxfp4_linear.kernels.amd.quantize import quantize_kernel
+from mxfp4_linear.kernels.staging import Staging
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.amd.chips import HARDWARE_CONVERSION, Chip, padded_k
 from mxfp4_linear.planning.amd.cost import ELEMENT_BYTES
@@ -61,10 +62,16 @@ def quantizer(problem: Problem) -> Callable[[Tensor, Tensor | None, Tensor, Tens
     """f(x, transform, codes, scales) fills the last two."""
     block_k = 128 if problem.transform_block > BLOCK else 256  # so that the matrices fit
     grid = padded_k(problem) // block_k, ceil_div(problem.m, _QUANTIZE_ROWS)
-    constants = {"K": problem.k, "ACTIVATIONS": problem.activations, "G": problem.transform_block}
-    constants |= {"HARDWARE": _converts_in_hardware(problem), "BM": _QUANTIZE_ROWS, "BK": block_k}
+    staging = Staging(
+        problem.k,
+        padded_k(problem),
+        problem.activations,
+        block=problem.transform_block,
+        in_hardware=_converts_in_hardware(problem),
+    )
+    constants = {"BM": _QUANTIZE_ROWS, "BK": block_k, **triton_options()}
     kernels = [
-        Kernel(quantize_kernel, grid, PER_BLOCK=per_block, **constants, **triton_options())
+        Kernel(quantize_kernel, grid, STAGING=staging._replace(per_block=per_block), **constants)
         for per_block in (False, True)
     ]
 

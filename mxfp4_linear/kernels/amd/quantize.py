@@ -71,23 +71,17 @@ def _encode_e4m3(scaled):
 
 
 @triton.jit
-def _quantize_tile(
-    x,
-    transform_ptr,
-    first_column,
-    K: tl.constexpr,
-    ACTIVATIONS: tl.constexpr,
-    G: tl.constexpr,
-    PER_BLOCK: tl.constexpr,
-    HARDWARE: tl.constexpr,
-):
+def _quantize_tile(x, transform_ptr, first_column, STAGING: tl.constexpr):
     """The uint8 codes and scales of a tile of x, which is zero past K, after its transform."""
     ROWS: tl.constexpr = x.shape[0]
     BLOCKS: tl.constexpr = x.shape[1] // 32
+    ACTIVATIONS: tl.constexpr = STAGING.activations
     if transform_ptr is not None:
-        x = transform_activations(x, transform_ptr, first_column, K, G, PER_BLOCK)
+        x = transform_activations(
+            x, transform_ptr, first_column, STAGING.k, STAGING.block, STAGING.per_block
+        )
     blocks = x.reshape(ROWS, BLOCKS, 32)
-    if HARDWARE:
+    if STAGING.in_hardware:
         codes, scales = _convert_in_hardware(blocks, ACTIVATIONS)
     else:
         scaled, scales = normalize(blocks.to(tl.float32), ACTIVATIONS)
@@ -102,26 +96,15 @@ def _quantize_tile(
 
 @triton.jit
 def store_quantized(
-    x,
-    transform_ptr,
-    codes_ptr,
-    scales_ptr,
-    rows,
-    first_column,
-    M,
-    K: tl.constexpr,
-    ACTIVATIONS: tl.constexpr,
-    G: tl.constexpr,
-    PER_BLOCK: tl.constexpr,
-    HARDWARE: tl.constexpr,
+    x, transform_ptr, codes_ptr, scales_ptr, rows, first_column, M, STAGING: tl.constexpr
 ):
     """Transform, quantize and write a tile of x that is zero past K. `rows` is [tile rows, 1].
 
     The caller's tiles must cover K up to its padding; they may reach further.
     """
-    codes, scales = _quantize_tile(
-        x, transform_ptr, first_column, K, ACTIVATIONS, G, PER_BLOCK, HARDWARE
-    )
+    K: tl.constexpr = STAGING.k
+    ACTIVATIONS: tl.constexpr = STAGING.activations
+    codes, scales = _quantize_tile(x, transform_ptr, first_column, STAGING)
     WIDTH: tl.constexpr = code_bytes(padded_k(K), ACTIVATIONS)
     first_block = first_column >> 5
     columns = first_block * code_bytes(32, ACTIVATIONS) + tl.arange(0, codes.shape[1])[None, :]
@@ -146,18 +129,12 @@ def quantize_kernel(
     codes_ptr,
     scales_ptr,
     M,
-    K: tl.constexpr,
-    ACTIVATIONS: tl.constexpr,
-    G: tl.constexpr,
-    PER_BLOCK: tl.constexpr,
-    HARDWARE: tl.constexpr,
+    STAGING: tl.constexpr,
     BM: tl.constexpr,
     BK: tl.constexpr,
 ):
     """x [M, K] -> codes and scales. A program of a (padded K / BK, M / BM) grid owns one tile."""
     k, tile_m = tl.program_id(0) * BK, tl.program_id(1)
     rows = tile_m * BM + tl.arange(0, BM)[:, None]
-    x = load_unquantized(x_ptr, tl.minimum(rows, M - 1), k, K, BK)
-    store_quantized(
-        x, transform_ptr, codes_ptr, scales_ptr, rows, k, M, K, ACTIVATIONS, G, PER_BLOCK, HARDWARE
-    )
+    x = load_unquantized(x_ptr, tl.minimum(rows, M - 1), k, STAGING.k, BK)
+    store_quantized(x, transform_ptr, codes_ptr, scales_ptr, rows, k, M, STAGING)
