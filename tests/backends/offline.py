@@ -109,9 +109,13 @@ def resources(kernel):
     }
 
 
+def machine_code(kernel):
+    return _cuobjdump(kernel, "-sass")
+
+
 def main_loop(kernel):
     """The machine instructions of the innermost loop that multiplies."""
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([^;]+);", _cuobjdump(kernel, "-sass"))
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([^;]+);", machine_code(kernel))
     code = [(int(address, 16), text.strip()) for address, text in lines]
     jumps = [(int(text.split()[-1], 16), at) for at, text in code if text.startswith("BRA ")]
     loops = [[text for at, text in code if first <= at <= last] for first, last in jumps]

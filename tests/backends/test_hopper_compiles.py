@@ -14,12 +14,13 @@ from tests.backends.offline import (
     can_split,
     compile_plan,
     compiling_for,
+    machine_code,
     main_loop,
     resources,
     tile_name,
 )
 
-SAMPLE = hopper.TILES[::11]
+SAMPLE = (*hopper.TILES[::11], hopper.TILES[-1])
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,8 @@ def test_weights_are_decoded_in_registers_and_nothing_spills(tile, split_k):
     opcodes = Counter(text.split()[0].partition(".")[0] for text in main_loop(kernel))
     assert opcodes[MULTIPLIES[tile.path]]
     assert not opcodes.keys() & {"SHFL", "STS"}
+    if tile.path in (hopper.PIPELINE, hopper.FP8):
+        assert "STG.E.U16" not in machine_code(kernel)  # results leave 16 bytes at a time
 
 
 @pytest.mark.parametrize(

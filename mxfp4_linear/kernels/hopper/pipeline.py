@@ -96,9 +96,9 @@ def _multiply(pointers, xs, rings, M, deal, GRID: gl.constexpr, GROUP: gl.conste
         if scratch_ptr is None:
             _finish(sums, factor, pointers, corner, M, GRID)
         elif first_step + steps < GRID.steps:
-            publish(sums, scratch_ptr, GRID, GROUP)
+            publish(sums, here(scratch_ptr), GRID, GROUP)
         else:
-            sums = add_published(sums, scratch_ptr, first_step, deal, GRID, GROUP)
+            sums = add_published(sums, here(scratch_ptr), first_step, deal, GRID, GROUP)
             _finish(sums, factor, pointers, corner, M, GRID)
     end_turns(GROUP, GROUPS)
 
@@ -107,15 +107,17 @@ def _multiply(pointers, xs, rings, M, deal, GRID: gl.constexpr, GROUP: gl.conste
 def _finish(sums, factor, pointers, corner, M, GRID: gl.constexpr):
     scales_ptr, x_scales_ptr, bias_ptr, out_ptr, _ = pointers
     first_token, first_feature, part = corner
+    scales_ptr = here(scales_ptr)
+    first_feature = here(first_feature // 16) * 16  # known to be aligned, so that stores stay wide
     for layer in gl.static_range(len(sums)):
-        own = first_token + layer * sums[0].shape[1]
-        token = _drawn_back(own, sums[layer].shape[1], M)
+        own = here(first_token + layer * sums[0].shape[1])
+        token = _drawn_back(own, sums[layer].shape[1], here(M))
         if x_scales_ptr is None:
             acc = sums[layer] * factor
         else:
             acc = with_row_scales(sums[layer], scales_ptr, first_feature, GRID.n, GRID.k)
-            tokens = token + gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
-            acc *= gl.load(x_scales_ptr + tokens)[None, :]
+            tokens = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
+            acc *= gl.load(here(x_scales_ptr) + token + tokens)[None, :]
         _store(out_ptr, acc, bias_ptr, (token, first_feature, part), own, M, GRID.n)
 
 
