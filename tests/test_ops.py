@@ -40,7 +40,7 @@ from mxfp4_linear.ops import linear as linear_op
 from mxfp4_linear.ops import registration
 layer, x = MXFP4Linear.from_linear(torch.nn.Linear(32, 8)), torch.ones(1, 32)
 before = layer(x)
-importlib.reload(registration), importlib.reload(ops), gc.collect()
+importlib.reload(registration), importlib.reload(linear_op), gc.collect()
 assert torch.equal(layer(x), before)
 assert torch.ops.mxfp4_linear.linear.default.name() == "mxfp4_linear::linear"
 """)

@@ -56,6 +56,7 @@ def test_the_wheel_holds_two_packages_and_asks_for_no_gpu_stack(wheel):
     assert packages == {"mxfp4_linear", "weight_tools"}
     assert "mxfp4_linear/kernels/cpu/gemm.c" in names
     assert "mxfp4_linear/kernels/amd/intrinsics.ll" in names
+    assert "mxfp4_linear/planning/hopper/rates.json" in names
     assert "vllm.general_plugins" in info and "vllm.platform_plugins" not in info
     assert "sglang.srt.plugins" in info and "sglang.srt.platforms" not in info
     needs = [line for line in info.splitlines() if "Requires-Dist" in line and "extra" not in line]

@@ -24,8 +24,9 @@ def small_kernels_if_interpreted(monkeypatch):
     """Chunks and pieces shrink, so that short rows take every branch."""
     if INTERPRETED:
         from mxfp4_linear.backends import rows as launches
+        from mxfp4_linear.ops import rows as rows_op
 
-        monkeypatch.setattr(rows, "_implementation", lambda x: launches)
+        monkeypatch.setattr(rows_op, "_implementation", lambda x: launches)
         monkeypatch.setattr(launches, "_CHUNK", 64)
         monkeypatch.setattr(launches, "_PIECE", 256)
 

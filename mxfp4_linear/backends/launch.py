@@ -28,6 +28,7 @@ class Kernel:
         function: Any,
         grid: tuple[int, ...],
         tilings: Sequence[shortcuts.Tiling] = (),
+        /,
         **constants_and_options: Any,
     ) -> None:
         self.function, self.tilings, self.keywords = function, tilings, constants_and_options

@@ -234,7 +234,7 @@ def _store_for_gemm(y, transform_ptr, y_ptr, scales_ptr, rows, start, M, STAGING
     K: tl.constexpr = STAGING.k
     WIDTH: tl.constexpr = STAGING.width
     ACTIVATIONS: tl.constexpr = STAGING.activations
-    if K % y.shape[1] != 0 or WIDTH > K:
+    if K // y.shape[1] * y.shape[1] < K or WIDTH > K:
         y = tl.where(start + tl.arange(0, y.shape[1])[None, :] < K, y, 0.0).to(y.dtype)
     if y_ptr.dtype.element_ty == tl.float8e4nv:
         store_e4m3(y, y_ptr, scales_ptr, rows, WIDTH, ACTIVATIONS)

@@ -118,6 +118,17 @@ def test_every_split_covers_k_and_no_more(gpu, k, form):
         assert case.wrong(case.run(layer, plan), DECODE) == 0, split_k
 
 
+@pytest.mark.parametrize(("steps", "split_k"), [(3, 1), (5, 2), slow(1, 1), slow(2, 1), slow(7, 1)])
+@pytest.mark.parametrize(("activations", "rows"), [("mxfp4", 256), ("mxfp8", 128)])
+def test_the_tallest_tiles_on_few_or_odd_steps_spill_nothing(
+    gpu, activations, rows, steps, split_k
+):
+    case = Case(40, 40, 256 * steps, activations)
+    plan = planning.Plan(PREFILL, rows, 256, 256, split_k, warps=8, stages=2)
+    assert case.wrong(case.run(case.layer(), plan), PREFILL) == 0
+    assert not [defect for launch in gpu.launches for defect in defects_of(launch)]
+
+
 @pytest.mark.parametrize("plan", [plans.decode(fused=True), plans.prefill()], ids=plans.label)
 def test_a_long_loop_split_unevenly(plan):
     assert_right(Case(9, 40, 14704), replace(plan, split_k=3 if plan.path == PREFILL else 2))

@@ -136,7 +136,7 @@ def test_a_wrong_transform_is_replaced_by_plain_torch(notices, arch):
     case = Case(2, 64, 256, transform=block_matrices(32, 256))
     with emulated(arch, aiter=False) as gpu:
         layer = case.layer()
-        gpu.tamper = dropping("v_mfma", lambda launch: launch.constants.get("G") == 32)
+        gpu.tamper = dropping("v_mfma", lambda launch: "STAGING" in launch.constants)
         layer.warm_up(2)
         assert culprits(notices) == [STAGING]
         assert case.wrong(layer(case.x), DECODE) == 0

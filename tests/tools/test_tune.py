@@ -120,9 +120,9 @@ def test_the_command_on_a_gpu(path):
     assert plan(3, 1000, 3000, backends.detect(torch.device("cuda")).name).source == "table"
 
 
-@pytest.mark.parametrize(("n", "is_tried"), [(4096, False), (28672, True)])
-def test_hoppers_stream_kernel_is_tried_on_large_weights_only(n, is_tried):
-    plans = shortlist(Problem(16, n, 4096), devices.family_named("h100"), 12)
+@pytest.mark.parametrize(("k", "is_tried"), [(4128, False), (4096, True)])
+def test_hoppers_stream_kernel_is_tried_where_k_has_whole_tiles(k, is_tried):
+    plans = shortlist(Problem(16, 28672, k), devices.family_named("h100"), 12)
     assert len(plans) == 12 and ("triton_stream" in {each.path for each in plans}) == is_tried
 
 

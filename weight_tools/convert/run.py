@@ -65,7 +65,11 @@ def convert(
         planned = Calibrated(transforms=fit() if fit else {}, planned=names)
         return job.report(job.writer(planned), {})
     versions = [(stat.st_size, stat.st_mtime_ns) for stat in (s.path.stat() for s in files.shards)]
-    request = job.record | {"source": [job.digest, versions], "shard size": max_shard_bytes}
+    request = job.record | {
+        "source": job.digest,
+        "source file's size or date": versions,
+        "shard size": max_shard_bytes,
+    }
     with destination.claim(request):
         fitted = (
             job.calibrate(destination.work) if calibrator or not fit else _kept(fit, destination)

@@ -278,15 +278,20 @@ def multiply_steps(
     even, odd, sums = _new_buffer(TILE, FORM), _new_buffer(TILE, FORM), ()
     for _ in gl.static_range(TILE.m // SLAB):
         sums += (zero_sums(SLAB // 16, STRIPS),)
+    # The loop takes steps in pairs. An odd one goes first, except in the tallest tile, which has no
+    # registers to spare: there the last pair ends with a step that is masked out.
+    LONE: gl.constexpr = STEPS % 2 if TILE.m < 256 or STEPS == 1 else 0
+    # M is positive. The compiler cannot know, so it does not unroll a short loop and spill.
+    last = STEPS - gl.minimum(M, 0) * (STEPS > 1)
     for term in range(TERMS):
         source = (x[0] + term * M * (FORM.row_bytes // 2), x[1]), places, weights, end
-        state = _start(sums, source, even, first, N, K, TILE, FORM)
-        for step in range(0, STEPS - 1, 2):
+        state = _start(sums, source, odd if LONE else even, first, N, K, TILE, FORM)
+        if LONE:
+            state = _step(state, source, odd, even, first, N, K, TILE, FORM)
+        for step in range(LONE, last, 2):
             chunk = first + step * CHUNKS
             state = _step(state, source, even, odd, chunk, N, K, TILE, FORM)
             state = _step(state, source, odd, even, chunk + CHUNKS, N, K, TILE, FORM)
-        if STEPS % 2 == 1:
-            state = _step(state, source, even, odd, first + (STEPS - 1) * CHUNKS, N, K, TILE, FORM)
         sums = state[0]
     return sums
 

@@ -1,7 +1,7 @@
 """The plans that Hopper can run."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mxfp4_linear.planning import BUCKETS
@@ -33,7 +33,7 @@ _PIPELINE_TILES = {
     256: ((128, 64, 8),),
 }
 _FP8_TILES = dict.fromkeys((128, 192, 256), ((128, 128, 8),))
-_TILES_BY_PATH = {
+_TILES_BY_PATH: dict[str, Mapping[int, Sequence[tuple[int, int, int]]]] = {
     DECODE: _DECODE_TILES,
     STREAM: _STREAM_TILES,
     PIPELINE: _PIPELINE_TILES,
