@@ -107,11 +107,13 @@ def _multiply(pointers, xs, rings, M, deal, GRID: gl.constexpr, GROUP: gl.conste
 def _finish(sums, factor, pointers, corner, M, GRID: gl.constexpr):
     scales_ptr, x_scales_ptr, bias_ptr, out_ptr, _ = pointers
     first_token, first_feature, part = corner
-    scales_ptr = here(scales_ptr)
-    first_feature = here(first_feature // 16) * 16  # known to be aligned, so that stores stay wide
+    if x_scales_ptr is not None:  # these tiles have no registers to hold addresses in advance
+        scales_ptr, M = here(scales_ptr), here(M)
+        first_feature = here(first_feature // 16) * 16  # still aligned, so that stores stay wide
     for layer in gl.static_range(len(sums)):
-        own = here(first_token + layer * sums[0].shape[1])
-        token = _drawn_back(own, sums[layer].shape[1], here(M))
+        own = first_token + layer * sums[0].shape[1]
+        own = own if x_scales_ptr is None else here(own)
+        token = _drawn_back(own, sums[layer].shape[1], M)
         if x_scales_ptr is None:
             acc = sums[layer] * factor
         else:
