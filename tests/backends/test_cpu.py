@@ -183,6 +183,22 @@ def test_products_near_the_least_normal_number_are_kept(any_cpu, weight_exponent
 
 
 @needs_native
+@pytest.mark.parametrize("scale_bytes", [(2, 6), (25, 29), (60, 64), (118, 153), (60, 250)])
+@pytest.mark.parametrize("x_exponent", [-135, -120, -60, -20, 0, 60, 95, 120])
+def test_few_rows_get_the_bits_of_many_at_any_magnitude(use_cpu, scale_bytes, x_exponent):
+    """Few rows scale their sums, and many their weights."""
+    codes = torch.randint(256, (64, 160), dtype=torch.uint8)
+    scales = torch.randint(*scale_bytes, (64, 10), dtype=torch.uint8).sort().values
+    layer = MXFP4Linear(codec.MXFP4Tensor(codes, scales, (64, 320)), activations="bf16")
+    x = torch.randn(8, 320) * 2.0**x_exponent
+    x[0, 32:] = 0  # so that one block's sum must outlast the others' scales
+    for name in NATIVE_SETS:
+        use_cpu(name)
+        few = torch.cat([layer(rows) for rows in x.split([1, 3, 4])])
+        torch.testing.assert_close(few, layer(x), rtol=0, atol=0, equal_nan=True)
+
+
+@needs_native
 def test_a_damaged_cached_kernel_is_built_again(tmp_path):
     code = "from mxfp4_linear.kernels import cpu; cpu.load('AVX2')"
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}

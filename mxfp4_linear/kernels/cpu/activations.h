@@ -99,17 +99,21 @@ static void round_block(float *values, enum Rounding rounding) {
     }
 }
 
-// Packs values 0 to 3 of every eight with values 4 to 7, as the codes pair up. They must be bf16
-// numbers; returns the least exponent field among those that are not zero.
-static int pack_pairs(float *restrict pairs, const float *restrict values) {
+// The least exponent field among a segment's values that are not zero.
+static int least_exponent(const float *values) {
     uint32_t below_least = 0x7F800000 - 1;
     for (int i = 0; i < SEGMENT; i++) {
         uint32_t below = (bits_of(values[i]) & 0x7FFFFFFF) - 1;  // zero wraps around
         below_least = below < below_least ? below : below_least;
     }
+    return (below_least + 1) >> 23;
+}
+
+// Packs values 0 to 3 of every eight with values 4 to 7, as the codes pair up. They must be bf16
+// numbers.
+static void pack_pairs(float *restrict pairs, const float *restrict values) {
     for (int i = 0; i < SEGMENT / 8; i++)
         for (int j = 0; j < 4; j++)
             pairs[4 * i + j] = from_bits(bits_of(values[8 * i + j]) >> 16 |
                                          (bits_of(values[8 * i + j + 4]) & 0xFFFF0000));
-    return (below_least + 1) >> 23;
 }

@@ -1,10 +1,10 @@
 // out[M, N] = A(x[M, K]) @ W.T + bias, for W in the CPU layout: codes [N/16, K/8, 16, 4 bytes] and
 // scales [N/16, K/32, 16], with N padded to 64 and K to 32.
 //
-// A task owns TILE_N columns and up to TASK_ROWS rows, and walks K a chunk at a time. For a few
-// rows it decodes the weights in registers; for more, once into a tile that stays in L1. Every
-// output is one fp32 sum over K in one fixed order, so its bits depend on neither M, the number of
-// threads nor the instruction set.
+// A task owns TILE_N columns and up to TASK_ROWS rows. For a few rows it decodes the weights in
+// registers; for more, a chunk of K at a time, into a tile that stays in L1. Every output is one
+// fp32 sum over K in one fixed order, so its bits depend on neither M, the number of threads nor
+// the instruction set.
 //
 // For routed experts W is a stack, and a `Grouping` says which rows meet which of its matrices.
 #include "vector.h"
@@ -40,8 +40,9 @@ typedef struct {
 } Columns;
 
 // The least scale byte under which a weight is normal, and its products with activations of this
-// exponent field are multiples of 2^-126. Then no sum is subnormal, and pairs lose nothing.
-INLINE int min_pair_scale(int exponent) { return exponent < 134 ? 136 - exponent : 2; }
+// exponent field are multiples of 2^-126, or of 2^-142 in fp32. Then no sum is rounded as a
+// subnormal, and pairs lose nothing.
+INLINE int least_safe_scale(int exponent) { return exponent < 134 ? 136 - exponent : 2; }
 
 INLINE int steps_per_word(bool pairs) { return pairs ? 4 : 8; }
 INLINE int blocks_per_chunk(bool pairs) { return CHUNK_STEPS / 4 / steps_per_word(pairs); }
@@ -53,20 +54,33 @@ INLINE Floats load_scales(Columns w, int block, bool pairs, bool *inexact) {
     Words bytes = widen(w.scales + block * PANEL);
 #ifdef HAS_PAIRS
     if (pairs) {
-        *inexact |= beyond_pairs(bytes, (const Words *)w.codes + 4 * block, w.min_scale);
+        *inexact |= beyond_pairs(bytes, (const StoredWords *)w.codes + 4 * block, w.min_scale);
         return pair_scales(bytes);
     }
 #endif
     return scale_values(bytes);
 }
 
-INLINE Words word_of(Columns w, int word) { return *(const Words *)(w.codes + word * 4 * PANEL); }
+INLINE Words word_of(Columns w, int64_t word) {
+    return *(const StoredWords *)(w.codes + word * 4 * PANEL);
+}
 
+static const float UNIT = 1.f / (1 << UNIT_BITS);
+
+INLINE Floats unit(Columns w, int64_t block) {
+    return (Floats)((widen(w.scales + block * PANEL) - UNIT_BITS) << 23);
+}
+
+INLINE Floats inverse_unit(Columns w, int64_t block) {
+    return (Floats)(0x7F000000 - (Words)unit(w, block));
+}
+
+// Pairs come scaled. Single elements come in units of UNIT times their scale.
 INLINE Floats decode(Words codes, const Expanded *expanded, int element, Floats scales, bool pairs) {
 #ifdef HAS_PAIRS
     if (pairs) return scaled_pairs(codes >> 4 * element, scales);
 #endif
-    return e2m1(codes, expanded, element) * scales;
+    return e2m1(codes, expanded, element);
 }
 
 INLINE Floats accumulate(Floats sum, Floats w, float x, bool pairs) {
@@ -78,44 +92,79 @@ INLINE Floats accumulate(Floats sum, Floats w, float x, bool pairs) {
 
 #define FOR(i, count) UNROLL for (int i = 0; i < (count); i++)
 
-// For `width` vectors from the `first` on.
-INLINE bool multiply_some(Floats (*sums)[VECTORS], const float *x, const Columns *w, int blocks,
-                          int rows, int first, int width, bool pairs) {
+// Scaling the sums once a block, in place of each weight, changes no bit if no sum is rounded as a
+// subnormal, which this tells, and none overflows. Units are then at most 1, so an overflow shows.
+INLINE bool can_scale_sums(const Columns *w, int blocks) {
+    uint8_t smallest = 255, largest = 0;
+    for (int v = 0; v < VECTORS; v += PANEL / LANES)
+        for (int i = 0; i < blocks * PANEL; i++) {
+            const uint8_t byte = w[v].scales[i];
+            smallest = byte < smallest ? byte : smallest;
+            largest = byte > largest ? byte : largest;
+        }
+    return smallest >= w->min_scale && smallest > UNIT_BITS && largest <= 127 + UNIT_BITS;
+}
+
+INLINE bool are_finite(Floats (*sums)[VECTORS], int rows) {
+    bool all = true;
+    for (int i = 0; i < rows * TILE_N; i++) all &= fabsf(((const float *)sums)[i]) < INFINITY;
+    return all;
+}
+
+// All of K, for `width` vectors from the `first` on. `m` rows share each chunk of x.
+INLINE bool multiply_some(Floats (*sums)[VECTORS], const float *x, int64_t m, const Columns *w,
+                          int blocks, int rows, int first, int width, bool pairs) {
     const int steps = steps_per_word(pairs);
-    Floats sum[FEW_ROWS][VECTORS], scales[VECTORS];
+    Floats sum[FEW_ROWS][VECTORS] = {0}, scales[VECTORS];
     bool inexact = false;
     w += first;
-    FOR(r, rows) FOR(v, width) sum[r][v] = sums[r][first + v];
-    for (int block = 0; block < blocks; block++) {
-        FOR(v, width) scales[v] = load_scales(w[v], block, pairs, &inexact);
+    for (int64_t block = 0; block < blocks; block++) {
+        FOR(v, width) {
+            if (pairs) scales[v] = load_scales(w[v], block, pairs, &inexact);
+            else FOR(r, rows) sum[r][v] *= inverse_unit(w[v], block);
+        }
         // In a loop of its own, and so through memory: 16 registers are too few for both steps.
         Expanded expanded[4][VECTORS];
-        _Pragma("GCC unroll 1") for (int word = 4 * block; word < 4 * block + 4; word++)
-            FOR(v, width) expand(&expanded[word - 4 * block][v], word_of(w[v], word));
-        _Pragma("GCC unroll 1") for (int word = 4 * block; word < 4 * block + 4; word++) {
+        _Pragma("GCC unroll 1") for (int i = 0; i < 4; i++)
+            FOR(v, width) expand(&expanded[i][v], word_of(w[v], 4 * block + i));
+        _Pragma("GCC unroll 1") for (int i = 0; i < 4; i++) {
+            const int64_t word = 4 * block + i;
             FOR(v, width) if (v * LANES % PANEL == 0)
                 __builtin_prefetch(w[v].codes + (word + 16) * 4 * PANEL);
             FOR(step, steps) FOR(v, width) {
                 const int element = element_of(step, pairs);
-                const Expanded *own = &expanded[word - 4 * block][v];
-                Floats weights = decode(word_of(w[v], word), own, element, scales[v], pairs);
+                const Words codes = word_of(w[v], word);
+                Floats weights = decode(codes, &expanded[i][v], element, scales[v], pairs);
                 FOR(r, rows)
                 sum[r][v] = accumulate(sum[r][v], weights, x[r * CHUNK_STEPS + element], pairs);
             }
             x += steps;
         }
+        if (!pairs) FOR(v, width) FOR(r, rows) sum[r][v] *= unit(w[v], block);
+        x += (block + 1) % blocks_per_chunk(pairs) ? 0 : (m - 1) * CHUNK_STEPS;
     }
     FOR(r, rows) FOR(v, width) sums[r][first + v] = sum[r][v];
     return inexact;
 }
 
-INLINE bool multiply_packed(Floats (*sums)[VECTORS], const float *x, const Columns *w, int blocks,
-                            int rows, bool pairs) {
+INLINE bool multiply_packed(Floats (*sums)[VECTORS], const float *x, int64_t m, const Columns *w,
+                            int blocks, int rows, bool pairs) {
     const int width = rows == 1 ? VECTORS : NARROW;
     bool inexact = false;
     for (int first = 0; first < VECTORS; first += width)
-        inexact |= multiply_some(sums, x, w, blocks, rows, first, width, pairs);
+        inexact |= multiply_some(sums, x, m, w, blocks, rows, first, width, pairs);
     return inexact;
+}
+
+// The number of rows must be a constant for their sums to stay in registers.
+INLINE bool multiply_few(Floats (*sums)[VECTORS], const float *x, int64_t m, const Columns *w,
+                         int blocks, int rows, bool pairs) {
+    switch (rows) {
+    case 1: return multiply_packed(sums, x, m, w, blocks, 1, pairs);
+    case 2: return multiply_packed(sums, x, m, w, blocks, 2, pairs);
+    case 3: return multiply_packed(sums, x, m, w, blocks, 3, pairs);
+    default: return multiply_packed(sums, x, m, w, blocks, FEW_ROWS, pairs);
+    }
 }
 
 INLINE bool decode_tile(Floats (*tile)[VECTORS], const Columns *w, int blocks, bool pairs) {
@@ -129,7 +178,11 @@ INLINE bool decode_tile(Floats (*tile)[VECTORS], const Columns *w, int blocks, b
                 Expanded expanded;
                 const Words codes = word_of(w[v], word);
                 expand(&expanded, codes);
-                FOR(i, steps) tile[word * steps + i][v] = decode(codes, &expanded, i, scales, pairs);
+                FOR(i, steps) {
+                    Floats weights = decode(codes, &expanded, i, scales, pairs);
+                    if (!pairs) weights = weights * UNIT * scales;
+                    tile[word * steps + i][v] = weights;
+                }
             }
         }
     return inexact;
@@ -159,15 +212,8 @@ INLINE void multiply_tile(Floats (*sums)[VECTORS], const float *operands, Floats
     }
 }
 
-// The number of rows must be a constant for their sums to stay in registers.
 INLINE bool multiply_chunk(Floats (*sums)[VECTORS], const float *x, const Columns *w, int blocks,
                            int rows, bool pairs) {
-    switch (rows) {
-    case 1: return multiply_packed(sums, x, w, blocks, 1, pairs);
-    case 2: return multiply_packed(sums, x, w, blocks, 2, pairs);
-    case 3: return multiply_packed(sums, x, w, blocks, 3, pairs);
-    case FEW_ROWS: return multiply_packed(sums, x, w, blocks, FEW_ROWS, pairs);
-    }
     _Alignas(64) Floats tile[CHUNK_STEPS][VECTORS];
     bool inexact = decode_tile(tile, w, blocks, pairs);
     for (; rows >= TILE_ROWS; rows -= TILE_ROWS, sums += TILE_ROWS, x += TILE_ROWS * CHUNK_STEPS)
@@ -185,22 +231,27 @@ INLINE bool multiply_chunk(Floats (*sums)[VECTORS], const float *x, const Column
 // The main loop: the sums of a task's rows and TILE_N columns.
 INLINE bool multiply_task(Floats (*sums)[VECTORS], const Gemm *g, Task task, int64_t column,
                           int min_scale, bool pairs) {
-    memset(sums, 0, task.rows * sizeof sums[0]);
     const int64_t blocks = ceil_div(g->k, BLOCK);
     const float *x = g->operands + task.row * CHUNK_STEPS;
     column += task.expert * ceil_div(g->n, N_MULTIPLE) * N_MULTIPLE;
+    Columns w[VECTORS];
+    FOR(v, VECTORS) {
+        int64_t first = column + v * LANES, start = first / PANEL * blocks * PANEL;
+        w[v].codes = g->codes + start * BLOCK / 2 + first % PANEL * 4;
+        w[v].scales = g->scales + start + first % PANEL;
+        w[v].min_scale = min_scale;
+    }
+    if (task.rows <= FEW_ROWS && (pairs || can_scale_sums(w, blocks))) {
+        const bool inexact = multiply_few(sums, x, g->m, w, blocks, task.rows, pairs);
+        if (pairs || are_finite(sums, task.rows)) return inexact;
+    }
+    memset(sums, 0, task.rows * sizeof sums[0]);
     bool inexact = false;
     for (int64_t block = 0; block < blocks; block += blocks_per_chunk(pairs)) {
-        Columns w[VECTORS];
-        FOR(v, VECTORS) {
-            int64_t first = column + v * LANES, start = (first / PANEL * blocks + block) * PANEL;
-            w[v].codes = g->codes + start * BLOCK / 2 + first % PANEL * 4;
-            w[v].scales = g->scales + start + first % PANEL;
-            w[v].min_scale = min_scale;
-        }
         int count = least(blocks - block, blocks_per_chunk(pairs));
         inexact |= multiply_chunk(sums, x, w, count, task.rows, pairs);
         x += g->m * CHUNK_STEPS;
+        FOR(v, VECTORS) w[v].codes += count * PANEL * BLOCK / 2, w[v].scales += count * PANEL;
     }
     return inexact;
 }
@@ -221,7 +272,7 @@ static void store_task(Floats (*sums)[VECTORS], const Gemm *g, const Grouping *g
     }
 }
 
-// Returns what `pack_pairs` does.
+// Returns the operands' `least_exponent`.
 static int prepare_segment(const Gemm *g, int64_t from, int64_t row, int64_t start, bool pairs) {
     float values[SEGMENT] = {0};
     const int count = least(g->k - start, SEGMENT);
@@ -233,9 +284,9 @@ static int prepare_segment(const Gemm *g, int64_t from, int64_t row, int64_t sta
         for (int i = 0; i < count; i += BLOCK) round_block(values + i, g->rounding);
     const int64_t step = pairs ? start / 2 : start;
     float *to = g->operands + (step / CHUNK_STEPS * g->m + row) * CHUNK_STEPS + step % CHUNK_STEPS;
-    if (pairs) return pack_pairs(to, values);
-    memcpy(to, values, sizeof values);
-    return 255;
+    if (pairs) pack_pairs(to, values);
+    else memcpy(to, values, sizeof values);
+    return least_exponent(values);
 }
 
 // One parallel region covers all rows, and so all experts. `grouping` is NULL for a dense layer.
@@ -252,14 +303,15 @@ static bool run(const Gemm *g, const Grouping *grouping, bool pairs) {
                 int64_t from = grouping ? grouping->pairs[row] / g->pairs_per_row : row;
                 exponent = least(exponent, prepare_segment(g, from, row, start, pairs));
             }
-        inexact |= exponent == 0;
+        inexact |= pairs && exponent == 0;
+        const int min_scale = least_safe_scale(exponent);
 #pragma omp for collapse(2) schedule(guided) nowait
         for (int64_t t = 0; t < tasks; t++)
             for (int64_t column = 0; column < g->n; column += TILE_N) {
                 _Alignas(64) Floats sums[TASK_ROWS][VECTORS];
                 const Task task = grouping ? grouping->tasks[t] : nth_task(0, 0, rows, t);
-                inexact |= pairs ? multiply_task(sums, g, task, column, min_pair_scale(exponent), true)
-                                 : multiply_task(sums, g, task, column, 0, false);
+                inexact |= pairs ? multiply_task(sums, g, task, column, min_scale, true)
+                                 : multiply_task(sums, g, task, column, min_scale, false);
                 store_task(sums, g, grouping, task, column);
             }
     }

@@ -15,12 +15,14 @@ enum { LANES = 16, VECTORS = 4, NARROW = 4 };  // 6 rows fill 24 of the 32 regis
 enum { LANES = 8, VECTORS = 4, NARROW = 2 };  // 12 of the 16
 #endif
 
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+// Only for loading: the compiler passes values of such a type through the stack.
+typedef Words StoredWords __attribute__((aligned(1), may_alias));
 
 // A word's eight codes, half decoded. Only AVX2 uses it: see `expand`.
 typedef struct {
-    _Alignas(4 * LANES) Words parts[4];
+    Words parts[2];  // the even elements, and the odd
 } Expanded;
 
 // E8M0 is an fp32 exponent field, except that byte 0 is the subnormal 2^-127.
@@ -36,7 +38,8 @@ INLINE Words widen(const uint8_t *bytes) {
 
 INLINE void expand(Expanded *to, Words codes) {}
 
-// The value of one nibble of each lane, after `expand`.
+// The value of one nibble of each lane, after `expand`, in units of 2^-UNIT_BITS.
+enum { UNIT_BITS = 0 };
 INLINE Floats e2m1(Words codes, const Expanded *from, int element) {
     const Floats values = {0, .5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -.5f, -1, -1.5f, -2, -3, -4, -6};
     return _mm512_permutexvar_ps((__m512i)(codes >> 4 * element), values);
@@ -72,7 +75,7 @@ INLINE Floats multiply_add_pairs(Floats sum, Floats w, float x) {
 }
 
 // Whether a block that is not all zeros has a scale under `min_scale`, or too large for the table.
-INLINE bool beyond_pairs(Words bytes, const Words *codes, uint32_t min_scale) {
+INLINE bool beyond_pairs(Words bytes, const StoredWords *codes, uint32_t min_scale) {
     __mmask16 beyond = _mm512_cmpgt_epu32_mask(
         (__m512i)(bytes - min_scale), _mm512_set1_epi32(MAX_PAIR_SCALE - min_scale));
     if (__builtin_expect(!beyond, 1)) return false;
@@ -86,30 +89,29 @@ INLINE Words widen(const uint8_t *bytes) {
     return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
 }
 
-// Byte shuffles look up the two bytes of 32 codes' bf16 values at once. Each part gets two values
-// a lane: elements 0 and 2, 1 and 3, 4 and 6, 5 and 7.
-INLINE void expand(Expanded *to, Words codes) {
 #define BOTH_HALVES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
-    const __m256i lanes_apart = BOTH_HALVES(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
-    const __m256i low_bytes = BOTH_HALVES(0, 0, -128, -64, 0, 64, -128, -64,
-                                          0, 0, -128, -64, 0, 64, -128, -64);
-    const __m256i high_bytes = BOTH_HALVES(0, 63, 63, 63, 64, 64, 64, 64,
-                                           -128, -65, -65, -65, -64, -64, -64, -64);
-    // Interleaving takes half of the bytes, so each lane's first two go into that half.
-    Words sorted = (Words)_mm256_shuffle_epi8((__m256i)codes, lanes_apart);
+
+// One byte shuffle looks up 32 codes, as twice their values.
+INLINE void expand(Expanded *to, Words codes) {
+    const __m256i doubled = BOTH_HALVES(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
     for (int odd = 0; odd < 2; odd++) {
-        __m256i nibbles = (__m256i)(sorted >> 4 * odd & 0x0F0F0F0F);
-        __m256i low = _mm256_shuffle_epi8(low_bytes, nibbles);
-        __m256i high = _mm256_shuffle_epi8(high_bytes, nibbles);
-        to->parts[odd] = (Words)_mm256_unpacklo_epi8(low, high);
-        to->parts[2 + odd] = (Words)_mm256_unpackhi_epi8(low, high);
+        const Words nibbles = codes >> 4 * odd & 0x0F0F0F0F;
+        to->parts[odd] = (Words)_mm256_shuffle_epi8(doubled, (__m256i)nibbles);
     }
 }
 
+// At the top of its lane, a byte's sign is the lane's. Converting uses other ports than multiplying.
+enum { UNIT_BITS = 25 };
 INLINE Floats e2m1(Words codes, const Expanded *from, int element) {
-    const Words two = from->parts[element / 4 * 2 + element % 2];
-    if (element & 2) return (Floats)(two & 0xFFFF0000);
-    return (Floats)(two << 16);
+    const int byte = element / 2;
+    const __m256i to_top = BOTH_HALVES(-1, -1, -1, byte, -1, -1, -1, 4 + byte,
+                                       -1, -1, -1, 8 + byte, -1, -1, -1, 12 + byte);
+    // Volatile, or the compiler keeps the parts in registers, and spills the sums.
+    Words top = *(const volatile Words *)&from->parts[element % 2];
+    if (byte == 0) top <<= 24;
+    else if (byte == 3) top &= 0xFF000000;
+    else top = (Words)_mm256_shuffle_epi8((__m256i)top, to_top);
+    return _mm256_cvtepi32_ps((__m256i)top);
 }
 
 INLINE Floats multiply_add(Floats sum, Floats w, float x) {
