@@ -59,3 +59,10 @@ def test_a_layer_verified_earlier_is_verified_again_when_it_loses_a_kernel(monke
     verify(second)
     assert plan_now(first) != shared
     assert {(each.n, plan_now(each)) for each in (first, second)} <= {*passed}
+
+
+def test_no_kernel_is_run_twice_on_the_same_problem(monkeypatch):
+    runs = []
+    monkeypatch.setattr(LinearProbe, "fault", lambda probe, *run: runs.append(run))
+    verify(Problem(1, 512, 512))
+    assert len(runs) == len(set(runs)) == 1

@@ -204,6 +204,12 @@ def test_every_program_of_a_deal_gets_a_step_and_none_waits_for_an_absent_one(m,
     assert tiles * steps * 64 / 132 <= deal.columns <= math.ceil(tiles / 132) * steps * 64
 
 
+def test_a_last_round_that_is_two_thirds_full_is_dealt_to_every_program():
+    tile = planning.Plan(hopper.PIPELINE, 256, 128, 64, 1, 8, 4)
+    deal = dealing.deal(Problem(256, 220 * 128, 8192), tile)
+    assert deal.dealers == 132 and deal.columns == 220 * 8192 / 132
+
+
 def test_large_weights_are_streamed_and_small_ones_are_not():
     assert plan(16, 20000, 8192, "h100").path == "triton_stream"
     assert "triton_stream" not in {plan(16, n, 512, "h100").path for n in range(500, 4000, 499)}

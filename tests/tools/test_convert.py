@@ -19,6 +19,7 @@ from tests.checkpoints import (
     write_text,
 )
 from weight_tools.calibration import choice, experts
+from weight_tools.calibration.regression import Regression
 from weight_tools.transforms import transform_weight
 
 
@@ -89,6 +90,14 @@ def test_an_expert_that_no_token_reaches_is_rounded(tmp_path, text, notices):
     assert torch.equal(stored_weight(tensors_of(tmp_path / "dest"), name), rounded(weight))
     assert next(x.error for x in report.layers if x.name == name) == pytest.approx(0.11, abs=0.02)
     assert "layers.0.mlp.experts: 2 of 8 projections are left uncalibrated" in notices.text
+
+
+def test_an_experts_prior_leaves_no_direction_unseen(tmp_path, text, monkeypatch):
+    priors, assume = [], Regression.assume
+    monkeypatch.setattr(Regression, "assume", lambda *call: (priors.append(call[1]), assume(*call)))
+    source = tiny_checkpoint(tmp_path / "source", "qwen3_moe")
+    convert(source, tmp_path / "dest", calibration=text, windows=16)
+    assert priors and all(torch.linalg.matrix_rank(prior) == len(prior) for prior in priors)
 
 
 def test_calibrated_experts_resume_to_the_same_bytes(tmp_path, text, monkeypatch):

@@ -189,7 +189,8 @@ def test_options(serve, tmp_path):
     decoded, log = serve(tmp_path, options)
     require_match(decoded, twin, control)
     assert "linear layers left to SGLang: ignored by 'layers.0' x 2" in log
-    assert "the option mxfp4_linear.experts x 1" in log and re.search("'nothing'.*match", log)
+    assert "the option mxfp4_linear.experts x 1" in log
+    assert "'nothing' matches no layer" in log and "of this stage" not in log
 
 
 def test_without_the_flag_nothing_changes(serve, tmp_path):

@@ -7,7 +7,9 @@ import transformers
 from torch import nn
 
 from mxfp4_linear import MXFP4Linear, quantize_model
+from mxfp4_linear.integrations.transformers.roles import Roles
 from tests.checkpoints import DOWN, distance, tiny_model, twin
+from weight_tools.model.entries import Role
 
 
 def swapped(model):
@@ -46,6 +48,13 @@ def test_a_model_inside_another_module_keeps_its_routers_and_adapters():
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=32, target_modules=["o_proj"]))
     found = swapped(quantize_model(adapted).base_model.model)
     assert {name.removesuffix(".base_layer") for name in found} == expected
+
+
+@pytest.mark.parametrize("architecture", ["llama4_text", "granitemoe"])
+def test_a_router_is_kept_as_a_router(architecture):
+    model = tiny_model(architecture)
+    routers = [path for path, _ in model.named_modules() if path.endswith(".router")]
+    assert {Roles(model).of(path) for path in routers} == {Role.ROUTER}
 
 
 def test_a_vision_model_is_quantized():

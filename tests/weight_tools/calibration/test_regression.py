@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from weight_tools.calibration.regression import Regression
@@ -28,3 +29,12 @@ def test_an_input_that_rounding_has_erased_gets_no_huge_weight():
     x = exact.clone()
     x[:, :16] = 0
     assert change_for(x, exact, (exact - x) @ weight.T).norm() < weight.norm()
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e3])
+def test_a_prior_of_any_size_counts_as_half_a_token_for_each_column(size):
+    x, regression = torch.randn(8, 64), Regression(torch.zeros(48, 64))
+    regression.add(0, x, x, torch.zeros(8, 48))
+    regression.assume(size * torch.eye(64), len(x))
+    _, moment = regression.solve()
+    assert moment.trace() / x.square().sum() == pytest.approx((8 + 32) / 8, rel=0.05)
