@@ -87,6 +87,19 @@ def test_every_tile(arch, activations, projection):
     assert_sound(gpu)
 
 
+@pytest.mark.parametrize("activations", [slow("mxfp4"), "mxfp8", slow("bf16")])
+def test_the_tallest_sorted_tiles_spill_nothing_at_a_real_size(activations):
+    case = Case(2, 2, 2880, 768, activations, bias=True)
+    with emulated(aiter=False) as gpu:
+        module, inputs = case.module(), case.tokens(200)
+        gpu.sample = lambda launch: 0
+        plans = planning.costs(problem_of(module, *inputs[:2]), module.packed.up.spec.target)
+        tallest = [plan for plan in plans if plan.up == plan.down and plan.up.block_m == 128]
+        for plan in tallest:
+            run_plan(module, plan, *inputs)
+    assert tallest and not [defect for launch in gpu.launches for defect in defects_of(launch)]
+
+
 @pytest.mark.parametrize(
     ("arch", "activations"),
     [("gfx950", "mxfp4"), slow("gfx950", "mxfp8"), slow("gfx950", "bf16"), slow("gfx942", "bf16")],

@@ -185,7 +185,11 @@ def test_a_wrong_experts_kernel_is_replaced_by_name(notices, path):
         problem = expert_cases.problem_of(module, *inputs[:2])
         wrong = experts_planning.choose(problem, module.packed.up.spec.target)
         gpu.tamper = misreading_scales(
-            lambda launch: is_tile(wrong.down)(launch) and launch.constants["K"] == 64
+            lambda launch: (
+                is_tile(wrong.down)(launch)
+                and launch.constants["K"] == 64
+                and ("x_scales_ptr" in launch.constants) == wrong.down.fused
+            )
         )
         assert wrong.path == path and case.wrong(module(*inputs), *inputs).any()
         module.warm_up(1, case.top_k)

@@ -3,12 +3,13 @@
 from functools import partial
 
 from mxfp4_linear.planning.amd import cost, decode, gemms, generic
-from mxfp4_linear.planning.amd.chips import DECODE, MI300X, MI355X, Chip
+from mxfp4_linear.planning.amd.chips import DECODE, MI300X, MI355X, PREFILL, Chip
 from mxfp4_linear.planning.experts import load
 from mxfp4_linear.planning.experts_problem import GROUPED, PAIRS, Projection, slots_in_tile
 from mxfp4_linear.planning.problem import Plan, ceil_div, power_of_two
 
 _MOST_GATHERED_ROWS = 128  # more leave no registers for their addresses
+_E4M3_ROWS = 16  # that one wave can gather
 _MOST_UNSORTED_ROWS = 8
 
 
@@ -53,7 +54,10 @@ class AmdPlanner:
         if projection.withholds(path, tile) or (path == PAIRS and not projection.suits_pairs):
             return False
         if path == GROUPED:
-            return tile.block_m <= _MOST_GATHERED_ROWS
+            # E4M3 is as wide as bf16 in a step, and has scales to gather too.
+            is_e4m3 = self.chip.multiplies(projection.dense, tile) == "mxfp8"
+            is_crowded = is_e4m3 and tile.path == PREFILL and tile.block_m > _E4M3_ROWS * tile.warps
+            return tile.block_m <= _MOST_GATHERED_ROWS and not is_crowded
         if gemms.is_generic(tile, self.chip):
             return generic.streams(tile) and tile.block_m == 16
         return tile.path == DECODE and tile.block_m <= _MOST_UNSORTED_ROWS

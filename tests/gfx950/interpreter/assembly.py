@@ -97,6 +97,8 @@ def _parse_operand(word):
         sign, bank, first, last = match[1], match[2], int(match[3]), int(match[4] or match[3])
         start = first + FIRST_AGPR if bank == "a" else first
         return Operand("s" if bank == "s" else "v", start, last - first + 1, sign.rstrip("("))
+    if match := re.fullmatch(r"neg\((\d+)\)", word):
+        return Operand("const", int(match[1]), 1, "-")
     if re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", word):
         return Operand("const", int(word, 0))
     if re.fullmatch(r"-?\d+\.\d+", word):
