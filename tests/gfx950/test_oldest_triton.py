@@ -10,13 +10,13 @@ import triton
 
 from tests.gfx950 import downloads
 
-MODULES = ("paths", "quantizers", "transforms", "producers", "machine_code")
+MODULES = ("paths", "quantizers", "transforms", "producers", "machine_code", "experts")
 
 
 @pytest.mark.skipif(triton.__version__ == downloads.OLDEST_TRITON, reason="it is the one in use")
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_under_the_oldest_triton(marks):
-    modules = (*MODULES, "experts", "large_stack") if marks == "slow" else MODULES
+    modules = (*MODULES, "large_stack") if marks == "slow" else MODULES
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in modules]
     program = (
         f"import sys, pytest, triton; assert triton.__version__ == {downloads.OLDEST_TRITON!r}; "

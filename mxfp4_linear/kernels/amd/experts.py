@@ -126,7 +126,8 @@ def token_kernel(
     RESULT: gl.constexpr = decode.result_layout(TILE, gl.num_warps())
     token, tile_n = gl.program_id(0) // TILES_N, gl.program_id(0) % TILES_N
     features = tile_n * TILE.n + index(TILE.n, 2, RESULT)
-    y = gl.zeros([1, TILE.m, TILE.n], gl.float32, RESULT)
+    SHAPE: gl.constexpr = (1, TILE.m, TILE.n)
+    y = gl.zeros(SHAPE, gl.float32, RESULT)
     for first in range(0, TOP_K, SLOTS):
         slots = first + index(SLOTS, 0, RESULT)
         experts = experts_of(ids_ptr, map_ptr, token * TOP_K + slots, slots < TOP_K, ROUTING)
