@@ -97,7 +97,8 @@ def test_the_tallest_sorted_tiles_spill_nothing_at_a_real_size(activations):
         tallest = [plan for plan in plans if plan.up == plan.down and plan.up.block_m == 128]
         for plan in tallest:
             run_plan(module, plan, *inputs)
-    assert tallest and not [defect for launch in gpu.launches for defect in defects_of(launch)]
+    assert tallest
+    assert_sound(gpu)
 
 
 @pytest.mark.parametrize(

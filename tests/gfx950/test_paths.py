@@ -197,9 +197,7 @@ def test_batch_invariance_where_sums_are_inexact(arch, activations, dtype):
     with emulated(arch) as gpu:
         layer = case.layer()
         chosen = planning.distinct_plans(case.problem(layer), family_named(arch))
-        # The first row's later bf16 terms are written by programs in the middle of the grid.
-        staged = None if (activations, dtype) == ("bf16", "float32") else 16
-        gpu.sample = lambda launch: 1 if launch.is_gemm else staged
+        gpu.sample = lambda launch: 1 if launch.is_gemm else None
         corners = [layer(case.x[:m])[0, :16] for m in chosen.values()]
     assert len(corners) > 2 and ASM not in {plan.path for plan in chosen}
     assert all(torch.equal(corner, corners[0]) for corner in corners)

@@ -126,7 +126,7 @@ def token_kernel(
     RESULT: gl.constexpr = decode.result_layout(TILE, gl.num_warps())
     token, tile_n = gl.program_id(0) // TILES_N, gl.program_id(0) % TILES_N
     features = tile_n * TILE.n + index(TILE.n, 2, RESULT)
-    SHAPE: gl.constexpr = (1, TILE.m, TILE.n)
+    SHAPE: gl.constexpr = (1, TILE.m, TILE.n)  # Triton 3.6 cannot compile it in place
     y = gl.zeros(SHAPE, gl.float32, RESULT)
     for first in range(0, TOP_K, SLOTS):
         slots = first + index(SLOTS, 0, RESULT)
