@@ -101,7 +101,7 @@ def _streaming_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
         SHARES=tiles.shares(problem, plan),
         M=m,
         prefetch=prefetch,
-        **_ring_options(plan),
+        **_ring_options(problem, plan),
     )
     return lambda x, codes, scales, bias, y: kernel(x, codes, scales, codes, scales, bias, y)
 
@@ -120,7 +120,7 @@ def _pipeline(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
         GRID=_grid(problem, plan),
         TERMS=bf16_terms(problem),
         GROUPS=groups,
-        **_ring_options(plan),
+        **_ring_options(problem, plan),
     )
     scratch_words = deal.dealers * (groups * MARK_FLOATS.value + plan.block_m * plan.block_n)
     new_scratch = allocator((scratch_words,), torch.int32)
@@ -143,11 +143,19 @@ def _pipeline_tilings(problem: Problem, plan: Plan) -> list[Tiling]:
         Tiling(torch.int32, (strips, k_tiles * words), (group_strips, step_tiles * words))
         for words in (128, 8)  # a tile's codes, and its scales
     ]
-    dtype, shape = torch.bfloat16, (bf16_terms(problem) * problem.m, staged_width(problem))
+    return of_weights + [_layer_tiling(problem, plan, height) for height in tiles.layers(plan)]
+
+
+def _layer_tiling(problem: Problem, plan: Plan, height: int) -> Tiling:
+    """x as two halves, `gap` rows apart. They overlap rather than reach past M."""
+    dtype, width = torch.bfloat16, staged_width(problem)
     if plan.path == tiles.FP8:
-        dtype, shape = torch.float8_e4m3fn, (problem.m, e4m3_width(problem))
-    blocks = [(height, plan.block_k) for height in tiles.layers(plan)]
-    return of_weights + [Tiling(dtype, shape, block, swizzle_bytes=128) for block in blocks]
+        dtype, width = torch.float8_e4m3fn, e4m3_width(problem)
+    rows, half = bf16_terms(problem) * problem.m, height // 2
+    gap = min(problem.m - half, half)
+    shape = (2, rows - gap, width) if gap > 0 else (1, rows, width)
+    strides = max(gap, 1) * width, width, 1
+    return Tiling(dtype, shape, (2, half, plan.block_k), swizzle_bytes=128, strides=strides)
 
 
 def _grid(problem: Problem, plan: Plan) -> Grid:
@@ -155,9 +163,9 @@ def _grid(problem: Problem, plan: Plan) -> Grid:
     return Grid(problem.n, problem.k, *sizes)
 
 
-def _ring_options(plan: Plan) -> dict[str, Any]:
-    at_launch, multiplying = tiles.ring_registers(plan)
-    registers = {"REGISTERS": multiplying, "LOADER_REGISTERS": tiles.loader_registers(plan)}
+def _ring_options(problem: Problem, plan: Plan) -> dict[str, Any]:
+    at_launch, multiplying, loading = tiles.ring_registers(problem, plan)
+    registers = {"REGISTERS": multiplying, "LOADER_REGISTERS": loading}
     launch = {"num_warps": 4, "maxnreg": at_launch, "launch_pdl": True}
     return {"STAGES": plan.stages, **registers, **launch}
 

@@ -64,7 +64,7 @@ def _grouped(projection: Projection, tile: Plan) -> Callable[..., None]:
     ]
     is_fp8 = tile.path == tiles.FP8
     width = e4m3_width(dense) if is_fp8 else staged_width(dense)
-    at_launch, multiplying = hopper_tiles.ring_registers(tile)
+    at_launch, multiplying, loading = hopper_tiles.ring_registers(projection, tile)
     resident = hopper_tiles.resident(projection, tile)
     pieces = projection.most_tiles(tile.block_m) * ceil_div(dense.n, tile.block_n)
     kernel = Kernel(
@@ -78,7 +78,7 @@ def _grouped(projection: Projection, tile: Plan) -> Callable[..., None]:
         PREFETCH=hopper_tiles.prefetch(projection, tile),
         GROUPS=groups,
         REGISTERS=multiplying,
-        LOADER_REGISTERS=hopper_tiles.loader_registers(tile),
+        LOADER_REGISTERS=loading,
         num_warps=4,
         maxnreg=at_launch,
         **_constants(projection, tile),

@@ -66,9 +66,13 @@ def _multiply_steps(
         tile_k = first_step + step
         w = read_plain_tile(weights[0], weights[1], tile_n, tile_k, N, K, BN, BK, SLOTS)
         columns = tile_k * BK + tl.arange(0, BK)[None, :]
-        for term in tl.static_range(TERMS):
+        # Matrix cores may round sums toward zero, which fp32 results would show. So those are
+        # summed from zero, the least term first, and added after each step.
+        sums = tl.zeros_like(acc) if TERMS == 3 else acc
+        for term in tl.static_range(TERMS - 1, -1, -1):
             x = tl.load(x_ptr + ((term * M + rows) * WIDTH + columns), columns < WIDTH, 0.0)
-            acc = tl.dot(x, w.to(tl.bfloat16).T, acc)
+            sums = tl.dot(x, w.to(tl.bfloat16).T, sums)
+        acc = acc + sums if TERMS == 3 else sums
     return acc
 
 

@@ -114,10 +114,11 @@ def _multiply(words, buffers, step, acc):
     w = decode_words(words[0], words[1], WARPS)
     w = w.reshape(BN // 16, WARPS, 16, BK).permute(1, 0, 2, 3).reshape(WARPS, BN, BK)
     w = gl.convert_layout(w, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
-    for term in gl.static_range(TERMS):
+    sums = gl.zeros_like(acc) if TERMS == 3 else acc  # as in `loops.multiply_bf16`
+    for term in gl.static_range(TERMS - 1, -1, -1):
         x = buffers.index(step % 2 * TERMS + term).permute((0, 2, 1))
-        acc = mma_v2(w, x.load(gl.DotOperandLayout(1, acc.type.layout, 2)), acc)
-    return acc
+        sums = mma_v2(w, x.load(gl.DotOperandLayout(1, acc.type.layout, 2)), sums)
+    return acc + sums if TERMS == 3 else sums
 
 
 @gluon.jit

@@ -82,7 +82,11 @@ def _release(rings, place):
 
 @gluon.jit
 def multiply_bf16(xs, rings, place, steps, TERMS: gl.constexpr, GROUP: gl.constexpr):
-    """The sums of `steps` steps, and where the rings then are."""
+    """The sums of `steps` steps, and where the rings then are.
+
+    The tensor cores round each sum toward zero, which fp32 results would show. So their three
+    terms are summed from zero, the least first, and added to the total after each step.
+    """
     code_ring, scale_ring, filled, _ = rings
     STAGES: gl.constexpr = filled.shape[0]
     GROUPS: gl.constexpr = code_ring.shape[0] // STAGES
@@ -100,7 +104,8 @@ def multiply_bf16(xs, rings, place, steps, TERMS: gl.constexpr, GROUP: gl.conste
         _pass_turn(GROUP, GROUPS)
         # At once: before CUDA 13.3, ptxas may reuse a running wgmma's registers.
         done = hopper.warpgroup_mma_wait(0, started)
-        sums = (done,) if len(xs) == 1 else done
+        done = (done,) if len(xs) == 1 else done
+        sums = [sums[i] + done[i] if TERMS == 3 else done[i] for i in (0, 1)[: len(xs)]]
         place = _release(rings, place)
     return sums, place
 
@@ -108,8 +113,10 @@ def multiply_bf16(xs, rings, place, steps, TERMS: gl.constexpr, GROUP: gl.conste
 @gluon.jit
 def _start(w, x, slot, acc, TERMS: gl.constexpr, STAGES: gl.constexpr):
     w = gl.convert_layout(w, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
-    running = hopper.warpgroup_mma(w, _block(x, slot, 0, STAGES), acc, is_async=True)
-    for term in gl.static_range(1, TERMS):
+    least = _block(x, slot, TERMS - 1, STAGES)
+    start = gl.zeros_like(acc) if TERMS == 3 else acc
+    running = hopper.warpgroup_mma(w, least, start, use_acc=TERMS < 3, is_async=True)
+    for term in gl.static_range(TERMS - 2, -1, -1):
         running = hopper.warpgroup_mma(w, _block(x, slot, term, STAGES), running, is_async=True)
     return running
 

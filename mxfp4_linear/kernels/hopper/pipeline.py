@@ -35,6 +35,14 @@ def _drawn_back(first_token, HEIGHT: gl.constexpr, M):
 
 
 @gluon.jit
+def _tokens_of(first_token, columns, M):
+    """Of a layer's columns. Where it has more than there are tokens, its two halves overlap."""
+    HALF: gl.constexpr = columns.shape[0] // 2
+    overlap = gl.where(M > HALF, gl.maximum(2 * HALF - M, 0), 0)
+    return first_token + columns - gl.where(columns < HALF, 0, overlap)
+
+
+@gluon.jit
 def _load(sources, xs, rings, M, deal, GRID: gl.constexpr):
     codes, scales, layers = sources
     code_ring, _, filled, emptied = rings
@@ -64,7 +72,8 @@ def _load(sources, xs, rings, M, deal, GRID: gl.constexpr):
                     token = tile_m * GRID.block_m + layer * xs[0].shape[1]
                     row = term * M + _drawn_back(token, xs[layer].shape[1], M)
                     block = xs[layer].index(slot * TERMS + term)
-                    tma_load(layers[layer], [row, step * xs[0].shape[2]], done, block)
+                    halves = block.reshape(layers[layer].block_type.shape)
+                    tma_load(layers[layer], [0, row, step * xs[0].shape[2]], done, halves)
             slot, phase = advance(slot, phase, STAGES)
 
 
@@ -136,7 +145,8 @@ def _store(out_ptr, acc, bias_ptr, corner, first_own_token, M, N: gl.constexpr):
     if y.dtype != gl.float32:
         y = gl.convert_layout(y, gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
     features = first_feature + gl.arange(0, ROWS, gl.SliceLayout(1, y.type.layout))[:, None]
-    tokens = first_token + gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
+    columns = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))
+    tokens = _tokens_of(first_token, columns, M)[None, :]
     tokens = gl.where(tokens >= first_own_token, tokens, M)
     store_tile(out_ptr, y, None, tokens, features, part, M, N)
 
@@ -152,6 +162,14 @@ def _prefetch(codes_ptr, scales_ptr, M, deal, GRID: gl.constexpr, BK: gl.constex
     threads = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     first_tile = first_step * (BK // 64)
     prefetch_strips(codes_ptr, scales_ptr, threads, first, end, first_tile, count, GRID.k)
+
+
+@gluon.jit
+def _token_ring(halves, SLOTS: gl.constexpr):
+    HEIGHT: gl.constexpr = 2 * halves.block_type.shape[1]
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, halves.dtype.primitive_bitwidth, rank=2)
+    shape: gl.constexpr = [SLOTS, HEIGHT, halves.block_type.shape[2]]
+    return gl.allocate_shared_memory(halves.dtype, shape, SWIZZLED)
 
 
 @gluon.jit(
@@ -187,9 +205,9 @@ def pipeline_kernel(
     """
     deal = (None, None) if scratch_ptr is None else (dealt, dealers)
     if prefetch > 0:
-        _prefetch(codes_ptr, scales_ptr, M, deal, GRID, x.block_type.shape[1], prefetch)
+        _prefetch(codes_ptr, scales_ptr, M, deal, GRID, x.block_type.shape[2], prefetch)
     layers = (x,) if more_x is None else (x, more_x)
-    xs = [ring(layer, STAGES * TERMS) for layer in layers]
+    xs = [_token_ring(layer, STAGES * TERMS) for layer in layers]
     rings = (
         ring(codes, STAGES * GROUPS),
         ring(scales, STAGES * GROUPS),

@@ -25,17 +25,13 @@ def loader_registers(tile: Plan) -> int:
     return 40 if shares_multiprocessor else 64 if tile.block_m <= 64 else 80
 
 
-def ring_registers(tile: Plan) -> tuple[int, int]:
-    """For each thread of the grouped kernel: at launch, and in a warpgroup that multiplies."""
-    return tiles.ring_registers(tile, loader_registers(tile))
+def ring_registers(projection: Projection, tile: Plan) -> tiles.RingRegisters:
+    return tiles.ring_registers(projection.dense, tile, loader_registers(tile))
 
 
 def resident(projection: Projection, tile: Plan) -> int:
     """Programs that fit on one multiprocessor at once."""
-    if tile.path == tiles.DECODE:
-        return tiles.resident(projection.dense, tile)
-    by_registers = tiles.REGISTERS // (32 * (tile.warps + 4) * ring_registers(tile)[0])
-    return min(tiles.SHARED_BYTES // tiles.shared_bytes(projection.dense, tile), by_registers)
+    return tiles.resident(projection.dense, tile, loader_registers(tile))
 
 
 def prefetch(projection: Projection, tile: Plan) -> int:

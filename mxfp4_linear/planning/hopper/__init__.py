@@ -76,7 +76,7 @@ def allows(problem: Problem, plan: Plan) -> bool:
         return False
     if plan.split_k > 1 and plan.split_k * problem.m * problem.n > _MAX_PARTIALS:
         return False
-    if plan.split_k > 1 and _spills_when_split(plan):
+    if plan.split_k > 1 and _spills_when_split(problem, plan):
         return False
     if plan.path == STREAM and not _can_stream(problem, plan):
         return False
@@ -119,13 +119,13 @@ def _streams_well(problem: Problem, plan: Plan) -> bool:
     return fills_tile and in_flight <= _MOST_IN_FLIGHT_BYTES and plan.split_k <= most_splits
 
 
-def _spills_when_split(plan: Plan) -> bool:
+def _spills_when_split(problem: Problem, plan: Plan) -> bool:
     if plan.path == STREAM:
         return False
     # To fit a second program on the multiprocessor, ptxas would rather spill a few.
-    if plan.path == DECODE and tiles.resident_by_registers(plan) < 2:
+    if plan.path == DECODE and tiles.resident_by_registers(problem, plan) < 2:
         return True
-    return tiles.registers(plan) >= 192  # fp32 results leave no room for their addresses
+    return tiles.registers(problem, plan) >= 192  # fp32 results leave no room for addresses
 
 
 def _fits_tokens(problem: Problem, tile: Plan) -> bool:

@@ -1,5 +1,7 @@
 """What a plan means on Hopper: its grid, its steps, and what it takes of a multiprocessor."""
 
+from typing import NamedTuple
+
 from mxfp4_linear.planning.problem import Plan, Problem, ceil_div, power_of_two
 from mxfp4_linear.planning.staging import bf16_terms
 
@@ -66,44 +68,53 @@ def shared_bytes(problem: Problem, plan: Plan) -> int:
     return int(rings) + 1024 * plan.warps + 1024
 
 
-def registers(plan: Plan) -> int:
+def registers(problem: Problem, plan: Plan) -> int:
     """An estimate for one thread: the accumulator, the weights in flight, and addresses."""
+    sums = 2 if bf16_terms(problem) == 3 else 1  # a step's, beside the total
     if plan.path == DECODE:
         tokens = max(plan.block_m, 8)
         weights = (plan.block_n + 4) * plan.block_k // 96
         x_fragments = tokens + (plan.block_k // 8 if tokens > 8 else 0)
-        return 32 + plan.block_n * tokens // 32 + weights + x_fragments
+        return 32 + sums * plan.block_n * tokens // 32 + weights + x_fragments
     if plan.path == FP8:
         return 48 + plan.block_n * (plan.block_m + layers(plan)[0]) // (32 * plan.warps)
-    return 32 + plan.block_n * (2 * plan.block_m + plan.block_k) // (64 * plan.warps)
+    return 32 + plan.block_n * (2 * sums * plan.block_m + plan.block_k) // (64 * plan.warps)
 
 
-def loader_registers(plan: Plan) -> int:
-    return 24 if registers(plan) > 232 else LOADER_REGISTERS
+class RingRegisters(NamedTuple):
+    """For each thread of a kernel whose warps have different jobs."""
+
+    at_launch: int
+    multiplying: int
+    loading: int
 
 
-def ring_registers(plan: Plan, loader: int = 0) -> tuple[int, int]:
-    """For each thread of a stream or pipeline: at launch, and in a warpgroup that multiplies."""
+def ring_registers(problem: Problem, plan: Plan, loading: int = 0) -> RingRegisters:
     if plan.path == STREAM:
         # Too many for a second program. Given room, the next kernel would put two of its own on a
         # multiprocessor that ends early.
-        return 128, 168
-    groups, loader = plan.warps // 4, loader or loader_registers(plan)
-    at_launch = ceil_div(groups * (registers(plan) + 16) + loader, 8 * (groups + 1)) * 8
+        return RingRegisters(128, 168, LOADER_REGISTERS)
+    groups, needed = plan.warps // 4, registers(problem, plan)
+    loading = loading or (24 if needed > 232 else LOADER_REGISTERS)
+    at_launch = ceil_div(groups * (needed + 16) + loading, 8 * (groups + 1)) * 8
     at_launch = max(at_launch, layers(plan)[0] // 2 + 32)  # ptxas checks wgmma against this
     at_launch = min(at_launch, REGISTERS // (128 * (groups + 1)) // 8 * 8)
-    return at_launch, (at_launch * (groups + 1) - loader) // groups // 8 * 8
+    return RingRegisters(at_launch, (at_launch * (groups + 1) - loading) // groups // 8 * 8, loading)
 
 
-def resident_by_registers(plan: Plan) -> int:
+def resident_by_registers(problem: Problem, plan: Plan, loading: int = 0) -> int:
     if plan.path == DECODE:
-        return REGISTERS // (32 * plan.warps * registers(plan))
-    return REGISTERS // (32 * (plan.warps + 4) * ring_registers(plan)[0])
+        return REGISTERS // (32 * plan.warps * registers(problem, plan))
+    given = ring_registers(problem, plan, loading)
+    if plan.path != STREAM and given.multiplying < registers(problem, plan):
+        return 0
+    return REGISTERS // (32 * (plan.warps + 4) * given.at_launch)
 
 
-def resident(problem: Problem, plan: Plan) -> int:
+def resident(problem: Problem, plan: Plan, loading: int = 0) -> int:
     """Programs that fit on one multiprocessor at once."""
-    return min(SHARED_BYTES // shared_bytes(problem, plan), resident_by_registers(plan))
+    by_registers = resident_by_registers(problem, plan, loading)
+    return min(SHARED_BYTES // shared_bytes(problem, plan), by_registers)
 
 
 def first_wave(problem: Problem, plan: Plan) -> int:
