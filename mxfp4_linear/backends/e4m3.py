@@ -1,4 +1,4 @@
-"""Activations for Hopper's FP8 cores: E4M3 [m, width], and a scale for each row."""
+"""Operands for Hopper's FP8 cores: E4M3 [rows, width], and a scale for each row."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,15 +6,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mxfp4_linear.backends import rows, steps
+from mxfp4_linear.backends import rows, shortcuts, steps
 from mxfp4_linear.backends.base import Feed
+from mxfp4_linear.backends.launch import Kernel, is_compiling_only
 from mxfp4_linear.backends.memory import allocator
+from mxfp4_linear.kernels.hopper.expand import expand_kernel
 from mxfp4_linear.planning import Problem
+from mxfp4_linear.planning.problem import ceil_div
 from mxfp4_linear.planning.staging import e4m3_width, staged_width
 
 Rows = tuple[Tensor, Tensor]
 
-_TALLEST_TILE = 256  # the GEMM reads a whole tile's scales
+SPARE_ROWS = 256  # the GEMM reads whole tiles of tokens
+_EXPANDED_STEPS = 2
 
 
 def feed(problem: Problem, gemm: steps.Gemm) -> Feed:
@@ -39,13 +43,31 @@ def stager(problem: Problem) -> Callable[[Tensor, Tensor | None], Rows]:
     return lambda x, transform: convert(stage(x, transform))
 
 
+def expanding_gemm(problem: Problem) -> steps.Gemm:
+    """Decodes the weight once for all tokens, into memory that is free again after the call."""
+    m, n, k, width = problem.m, problem.n, problem.k, e4m3_width(problem)
+    new_words, new_scales = allocator((n, width // 4), torch.int32), allocator((1, n), torch.float32)
+    grid = (ceil_div(n, 64) * ceil_div(k, 128 * _EXPANDED_STEPS),)
+    sizes = {"N": n, "K": k, "WIDTH": width, "STEPS": _EXPANDED_STEPS}
+    expand = Kernel(expand_kernel, grid, **sizes, launch_pdl=True)
+
+    def gemm(x: Rows, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor) -> None:
+        words, row_scales = new_words(y), new_scales(y)
+        expand(codes, scales, words, row_scales)
+        if not is_compiling_only():
+            w = words.view(torch.float8_e4m3fn).T, row_scales
+            shortcuts.multiply_e4m3((x[0][:m], x[1][:m, None]), w, bias, y.view(m, n))
+
+    return gemm
+
+
 def _once_staged(problem: Problem) -> Problem:
     return replace(problem, k=staged_width(problem), activations="mxfp8", transform_block=0)
 
 
 def _allocator(problem: Problem) -> Callable[[Tensor], Rows]:
-    new_values = allocator((problem.m, e4m3_width(problem)), torch.float8_e4m3fn)
-    new_scales = allocator((problem.m + _TALLEST_TILE,), torch.float32)
+    new_values = allocator((problem.m + SPARE_ROWS, e4m3_width(problem)), torch.float8_e4m3fn)
+    new_scales = allocator((problem.m + SPARE_ROWS,), torch.float32)
     return lambda x: (new_values(x), new_scales(x))
 
 

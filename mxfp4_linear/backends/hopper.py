@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4_linear.backends import e4m3, experts, hopper_experts, steps
+from mxfp4_linear.backends import e4m3, experts, hopper_experts, shortcuts, steps
 from mxfp4_linear.backends.base import Backend, ExpertsRunner, Feed, Runner
 from mxfp4_linear.backends.launch import Kernel, multiprocessors
 from mxfp4_linear.backends.memory import allocator
@@ -36,6 +36,10 @@ class HopperBackend(Backend):
             return None
         return tiles.FP8, "a row of it is not exact in E4M3 under one scale"
 
+    def unavailable(self, device: torch.device, activations: str) -> frozenset[str]:
+        untested = () if shortcuts.is_tested(torch) else (tiles.EXPANDED,)
+        return super().unavailable(device, activations).union(untested)
+
     def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
         out = codes.new_empty(n, k, dtype=torch.float32)
         steps.dequantizer(read_hopper_tile, n, k)(codes, scales, out)
@@ -43,7 +47,7 @@ class HopperBackend(Backend):
 
     def runner(self, problem: Problem, plan: Plan) -> Runner:
         gemm = _gemm(problem, plan, starts_early=needs_staging(problem))
-        if plan.path != tiles.FP8:
+        if plan.path not in tiles.ON_FP8_CORES:
             return steps.staging_to_bf16(problem, gemm, pdl=True, many_tokens=plan.block_m >= 96)
         stage = e4m3.stager(problem)
         return lambda x, w, out: gemm(stage(x, w.transform), w.codes, w.scales, w.bias, out)
@@ -53,7 +57,7 @@ class HopperBackend(Backend):
 
     def feed(self, problem: Problem, plan: Plan) -> Feed:
         gemm = _gemm(problem, plan, starts_early=True)
-        if plan.path == tiles.FP8:
+        if plan.path in tiles.ON_FP8_CORES:
             return e4m3.feed(problem, gemm)
         return steps.bf16_feed(problem, gemm, pdl=True)
 
@@ -63,6 +67,8 @@ def _gemm(problem: Problem, plan: Plan, starts_early: bool) -> steps.Gemm:
 
     After any other it has no wait, and prefetching would only delay its first loads.
     """
+    if plan.path == tiles.EXPANDED:
+        return e4m3.expanding_gemm(problem)
     prefetch = tiles.prefetch(problem, plan) if starts_early else 0
     launch = {tiles.DECODE: _decode_gemm, tiles.STREAM: _streaming_gemm}.get(plan.path, _pipeline)
     return steps.summing_splits(problem, plan, launch(problem, plan, prefetch), pdl=True)
@@ -125,10 +131,11 @@ def _pipeline(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
     scratch_words = deal.dealers * (groups * MARK_FLOATS.value + plan.block_m * plan.block_n)
     new_scratch = allocator((scratch_words,), torch.int32)
     may_deal, has_layers = dealing.applies(problem, plan), len(tiles.layers(plan)) > 1
+    sends = tiles.stores_by_tma(problem, plan)
 
     def gemm(x: Any, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor) -> None:
         values, x_scales = x if is_fp8 else (x, None)
-        described = codes, scales, values, values if has_layers else None
+        described = codes, scales, values, values if has_layers else None, y if sends else None
         # One kernel serves every M, so one that deals nothing this time gets a stand-in.
         scratch = new_scratch(y) if deal.tiles else scales if may_deal else None
         kernel(*described, codes, scales, x_scales, bias, y, scratch)
@@ -143,15 +150,19 @@ def _pipeline_tilings(problem: Problem, plan: Plan) -> list[Tiling]:
         Tiling(torch.int32, (strips, k_tiles * words), (group_strips, step_tiles * words))
         for words in (128, 8)  # a tile's codes, and its scales
     ]
-    return of_weights + [_layer_tiling(problem, plan, height) for height in tiles.layers(plan)]
+    tilings = of_weights + [_layer_tiling(problem, plan, height) for height in tiles.layers(plan)]
+    if tiles.stores_by_tma(problem, plan):
+        dtype = getattr(torch, problem.dtype)
+        tilings.append(Tiling(dtype, (problem.m, problem.n), (64, 64), swizzle_bytes=128))
+    return tilings
 
 
 def _layer_tiling(problem: Problem, plan: Plan, height: int) -> Tiling:
     """x as two halves, `gap` rows apart. They overlap rather than reach past M."""
-    dtype, width = torch.bfloat16, staged_width(problem)
+    dtype, rows, width = torch.bfloat16, bf16_terms(problem) * problem.m, staged_width(problem)
     if plan.path == tiles.FP8:
-        dtype, width = torch.float8_e4m3fn, e4m3_width(problem)
-    rows, half = bf16_terms(problem) * problem.m, height // 2
+        dtype, rows, width = torch.float8_e4m3fn, problem.m + e4m3.SPARE_ROWS, e4m3_width(problem)
+    half = height // 2
     gap = min(problem.m - half, half)
     shape = (2, rows - gap, width) if gap > 0 else (1, rows, width)
     strides = max(gap, 1) * width, width, 1

@@ -62,6 +62,16 @@ def is_unobserved(x: Tensor) -> bool:
     )
 
 
+def multiply_e4m3(
+    x: tuple[Tensor, Tensor], w: tuple[Tensor, Tensor], bias: Tensor | None, out: Tensor
+) -> None:
+    """Each is (values, scales). torch's public form of this cannot write into `out`."""
+    scales = {"scale_a": x[1], "scale_b": w[1]}
+    torch._scaled_mm(
+        x[0], w[0], **scales, bias=bias, out_dtype=out.dtype, use_fast_accum=False, out=out
+    )
+
+
 def direct_launcher(compiled: Any, grid: tuple[int, ...], tilings: Sequence[Tiling]) -> Launcher:
     """`compiled[grid]` without Triton's launch hooks. Tensors stand for its TMA descriptors.
 

@@ -9,7 +9,7 @@ and `staging.store_e4m3` writes x in that order too.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_linear.kernels.hopper.registers import code_layout, scale_layout
+from mxfp4_linear.kernels.hopper.registers import scale_layout
 from mxfp4_linear.kernels.hopper.weights import trailer_of
 from weight_tools.layouts import hopper
 
@@ -77,26 +77,32 @@ def load_tops(scales_ptr, first_strip, STRIPS: gl.constexpr, N: gl.constexpr, K:
 
 
 @gluon.jit
-def with_row_scales(acc, scales_ptr, first_row, N: gl.constexpr, K: gl.constexpr):
-    """Sums [rows, tokens] times what `decode_step` left out of each row."""
-    rows = first_row + gl.arange(0, acc.shape[0], gl.SliceLayout(1, acc.type.layout))
+def row_scales(scales_ptr, rows, N: gl.constexpr, K: gl.constexpr):
+    """What `decode_step` leaves out of these rows."""
     words = _top_words(scales_ptr, rows // 16, rows % 8, N, K)
     tops = (words >> (rows & 8) * 2 & 0xFF).to(gl.int32)
     # A captured graph may meet new weights that its plan cannot take. NaN shows that.
     bits = gl.where(tops == _WIDE_ROW, 0x7FC00000, gl.maximum(tops - _TABLE_EXPONENT, 0) << 23)
-    return acc * bits.to(gl.float32, bitcast=True)[:, None]
+    return bits.to(gl.float32, bitcast=True)
 
 
 @gluon.jit
-def decode_step(code_slot, scale_slot, tops):
-    """A slot's two tiles as int32 [rows, 32], with four E4M3 in each."""
-    R: gl.constexpr = scale_slot.shape[0]
+def with_row_scales(acc, scales_ptr, first_row, N: gl.constexpr, K: gl.constexpr):
+    """Sums [rows, tokens] times those."""
+    rows = first_row + gl.arange(0, acc.shape[0], gl.SliceLayout(1, acc.type.layout))
+    return acc * row_scales(scales_ptr, rows, N, K)[:, None]
+
+
+@gluon.jit
+def decode_step(codes, scales, tops):
+    """The words of two tiles in each strip, as int32 [rows, 32] with four E4M3 in each."""
+    R: gl.constexpr = scales.shape[0]
     WORDS: gl.constexpr = gl.BlockedLayout(
         [1, 1, 1, 1, 2, 2], [1, 1, 8, 4, 1, 1], [4, 1, 1, 1, 1, 1], [5, 4, 3, 2, 1, 0]
     )
-    codes = code_slot.load(code_layout(4)).reshape(R, 2, 8, 4, 2, 2)
+    codes = codes.reshape(R, 2, 8, 4, 2, 2)
     first, second = gl.split(gl.convert_layout(codes, WORDS, assert_trivial=True))
-    scales = scale_slot.load(tops.type.layout).to(gl.uint32)
+    scales = scales.to(gl.uint32)
     drops = (tops - (scales >> 7 | scales << 25)).reshape(R, 2, 8)
     drops = gl.convert_layout(
         gl.join(drops, drops >> 8), gl.SliceLayout(3, first.type.layout), True

@@ -132,22 +132,30 @@ def multiply_e4m3(xs, rings, place, steps, tops, GROUP: gl.constexpr):
         slot, phase = place
         mbarrier.wait(filled.index(slot), phase)
         at = slot * GROUPS + GROUP
-        w = decode_step(code_ring.index(at), scale_ring.index(at), tops)
-        sums = [
-            _add_product(sums[i], w, _block(xs[i], slot, 0, STAGES), GROUP, GROUPS)
-            for i in (0, 1)[: len(xs)]
-        ]
+        codes = code_ring.index(at).load(code_layout(4))
+        w = decode_step(codes, scale_ring.index(at).load(tops.type.layout), tops)
+        # One turn is both layers: only another's whole turn is long enough to decode in.
+        _await_turn(GROUP, GROUPS)
+        running = _start_e4m3(w, _block(xs[0], slot, 0, STAGES), sums[0])
+        if len(xs) == 2:
+            first = _plus(sums[0], hopper.warpgroup_mma_wait(0, [running]))
+            running = _start_e4m3(w, _block(xs[1], slot, 0, STAGES), sums[1])
+        _pass_turn(GROUP, GROUPS)
+        product = hopper.warpgroup_mma_wait(0, [running])
         place = _release(rings, place)
+        last = _plus(sums[len(xs) - 1], product)
+        sums = [first, last] if len(xs) == 2 else [last]
     return sums, place
 
 
 @gluon.jit
-def _add_product(acc, words, x, GROUP: gl.constexpr, GROUPS: gl.constexpr):
-    PRODUCT: gl.constexpr = acc.type.layout
+def _start_e4m3(words, x, like):
+    PRODUCT: gl.constexpr = like.type.layout
     w = as_operand(words, PRODUCT)
-    _await_turn(GROUP, GROUPS)
-    running = hopper.warpgroup_mma(w, x, gl.zeros_like(acc), use_acc=False, is_async=True)
-    _pass_turn(GROUP, GROUPS)
-    acc += hopper.warpgroup_mma_wait(0, [running])
-    # Or the compiler would put off these additions until the next turn has begun.
-    return gl.inline_asm_elementwise("", "=f,0", [acc], gl.float32, is_pure=False, pack=1)
+    return hopper.warpgroup_mma(w, x, gl.zeros_like(like), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _plus(acc, product):
+    """Pinned, or the compiler would put off these additions until the next turn has begun."""
+    return gl.inline_asm_elementwise("", "=f,0", [acc + product], gl.float32, is_pure=False, pack=1)

@@ -1,6 +1,6 @@
 """Hopper's GEMM for many tokens: out [split, M, N] from x and preshuffled weights.
 
-x is bf16 [TERMS * M, K], or E4M3 [M, K] with a scale for each token. Written in Gluon, Triton's
+x is bf16 [TERMS * M, K], or E4M3 in whole tiles of tokens, each with a scale. Written in Gluon, Triton's
 explicit dialect, because its warps have different jobs. One warp streams x, codes and scales into
 rings in shared memory by TMA, which reads zeros past every edge. Each of GROUPS warpgroups decodes
 its share of a tile's features and multiplies them by the same tokens. A program stays resident, and
@@ -10,11 +10,10 @@ takes the pieces of work that `dealing` gives it.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from mxfp4_linear.kernels.epilogue import store_tile
 from mxfp4_linear.kernels.hopper.dealing import add_published, piece, publish, turns
-from mxfp4_linear.kernels.hopper.e4m3 import load_tops, with_row_scales
+from mxfp4_linear.kernels.hopper.e4m3 import load_tops
 from mxfp4_linear.kernels.hopper.loops import (
     begin_turns,
     end_turns,
@@ -23,23 +22,10 @@ from mxfp4_linear.kernels.hopper.loops import (
     multiply_e4m3,
 )
 from mxfp4_linear.kernels.hopper.renamed import tma_load
+from mxfp4_linear.kernels.hopper.results import drawn_back, finish_bf16, finish_e4m3
 from mxfp4_linear.kernels.hopper.rings import advance, barriers, here, ring
 from mxfp4_linear.kernels.hopper.weights import output_factor, prefetch_strips
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
-
-
-@gluon.jit
-def _drawn_back(first_token, HEIGHT: gl.constexpr, M):
-    """Where a layer starts. The last one repeats tokens, as TMA is slow to fill rows with zeros."""
-    return gl.maximum(gl.minimum(first_token, M - HEIGHT), 0)
-
-
-@gluon.jit
-def _tokens_of(first_token, columns, M):
-    """Of a layer's columns. Where it has more than there are tokens, its two halves overlap."""
-    HALF: gl.constexpr = columns.shape[0] // 2
-    overlap = gl.where(M > HALF, gl.maximum(2 * HALF - M, 0), 0)
-    return first_token + columns - gl.where(columns < HALF, 0, overlap)
 
 
 @gluon.jit
@@ -69,8 +55,9 @@ def _load(sources, xs, rings, M, deal, GRID: gl.constexpr):
                 load_weights(codes, scales, rings, (strip, strip, step), slot, group)
             for layer in gl.static_range(len(xs)):
                 for term in gl.static_range(TERMS):
-                    token = tile_m * GRID.block_m + layer * xs[0].shape[1]
-                    row = term * M + _drawn_back(token, xs[layer].shape[1], M)
+                    row = tile_m * GRID.block_m + layer * xs[0].shape[1]
+                    if xs[0].dtype == gl.bfloat16:
+                        row = term * M + drawn_back(row, xs[layer].shape[1], M)
                     block = xs[layer].index(slot * TERMS + term)
                     halves = block.reshape(layers[layer].block_type.shape)
                     tma_load(layers[layer], [0, row, step * xs[0].shape[2]], done, halves)
@@ -78,7 +65,7 @@ def _load(sources, xs, rings, M, deal, GRID: gl.constexpr):
 
 
 @gluon.jit
-def _multiply(pointers, xs, rings, M, deal, GRID: gl.constexpr, GROUP: gl.constexpr):
+def _multiply(pointers, out, xs, rings, M, deal, GRID: gl.constexpr, GROUP: gl.constexpr):
     scales_ptr, x_scales_ptr, _, _, scratch_ptr = pointers
     code_ring, _, filled, _ = rings
     STRIPS: gl.constexpr = code_ring.shape[1]
@@ -89,6 +76,7 @@ def _multiply(pointers, xs, rings, M, deal, GRID: gl.constexpr, GROUP: gl.conste
         M, deal = here(M), (here(deal[0]), here(deal[1]))
     scales_ptr = here(scales_ptr)
     first_turn, end_turn = turns(M, deal, GRID)
+    outlet = (None, None) if out is None else (out, [_room(out, x) for x in xs])
     begin_turns(GROUP, GROUPS)
     wait_for_previous_kernel(True)
     factor = output_factor(scales_ptr, GRID.n, GRID.k)
@@ -103,52 +91,30 @@ def _multiply(pointers, xs, rings, M, deal, GRID: gl.constexpr, GROUP: gl.conste
             sums, place = multiply_e4m3(xs, rings, place, steps, tops, GROUP)
         corner = tile_m * GRID.block_m, strip * 16, part
         if scratch_ptr is None:
-            _finish(sums, factor, pointers, corner, M, GRID)
+            _finish(sums, factor, outlet, pointers, corner, M, GRID)
         elif first_step + steps < GRID.steps:
             publish(sums, here(scratch_ptr), GRID, GROUP)
         else:
             sums = add_published(sums, here(scratch_ptr), first_step, deal, GRID, GROUP)
-            _finish(sums, factor, pointers, corner, M, GRID)
+            _finish(sums, factor, outlet, pointers, corner, M, GRID)
     end_turns(GROUP, GROUPS)
+    if out is not None:
+        tma.store_wait(0)
 
 
 @gluon.jit
-def _finish(sums, factor, pointers, corner, M, GRID: gl.constexpr):
-    scales_ptr, x_scales_ptr, bias_ptr, out_ptr, _ = pointers
-    first_token, first_feature, part = corner
-    if x_scales_ptr is not None:  # these tiles have no registers to hold addresses in advance
-        scales_ptr, M = here(scales_ptr), here(M)
-        first_feature = here(first_feature // 16) * 16  # still aligned, so that stores stay wide
-    for layer in gl.static_range(len(sums)):
-        own = first_token + layer * sums[0].shape[1]
-        own = own if x_scales_ptr is None else here(own)
-        token = _drawn_back(own, sums[layer].shape[1], M)
-        if x_scales_ptr is None:
-            acc = sums[layer] * factor
-        else:
-            acc = with_row_scales(sums[layer], scales_ptr, first_feature, GRID.n, GRID.k)
-            tokens = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
-            acc *= gl.load(here(x_scales_ptr) + token + tokens)[None, :]
-        _store(out_ptr, acc, bias_ptr, (token, first_feature, part), own, M, GRID.n)
+def _room(out, x_ring):
+    """For one warpgroup's results of one layer."""
+    shape: gl.constexpr = [x_ring.shape[1], out.block_type.shape[1]]
+    return gl.allocate_shared_memory(out.dtype, shape, out.layout)
 
 
 @gluon.jit
-def _store(out_ptr, acc, bias_ptr, corner, first_own_token, M, N: gl.constexpr):
-    first_token, first_feature, part = corner
-    ROWS: gl.constexpr = acc.shape[0]
-    if bias_ptr is not None:
-        features = first_feature + gl.arange(0, ROWS, gl.SliceLayout(1, acc.type.layout))
-        acc += gl.load(bias_ptr + gl.minimum(features, N - 1)).to(gl.float32)[:, None]
-    y = acc.to(out_ptr.dtype.element_ty)
-    # A warp holds 8 adjacent features of a token. In fp32 they fill a 32-byte sector; 16-bit
-    # results are regrouped, so that each thread writes 16 bytes.
-    if y.dtype != gl.float32:
-        y = gl.convert_layout(y, gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
-    features = first_feature + gl.arange(0, ROWS, gl.SliceLayout(1, y.type.layout))[:, None]
-    columns = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))
-    tokens = _tokens_of(first_token, columns, M)[None, :]
-    tokens = gl.where(tokens >= first_own_token, tokens, M)
-    store_tile(out_ptr, y, None, tokens, features, part, M, N)
+def _finish(sums, factor, outlet, pointers, corner, M, GRID: gl.constexpr):
+    if pointers[1] is None:
+        finish_bf16(sums, factor, pointers, corner, M, GRID.n)
+    else:
+        finish_e4m3(sums, outlet, pointers, corner, M, GRID)
 
 
 @gluon.jit
@@ -181,6 +147,7 @@ def pipeline_kernel(
     scales,
     x,
     more_x,
+    out,
     codes_ptr,
     scales_ptr,
     x_scales_ptr,
@@ -198,10 +165,11 @@ def pipeline_kernel(
     REGISTERS: gl.constexpr,
     LOADER_REGISTERS: gl.constexpr,
 ):
-    """The first four are TMA descriptors. `codes` and `scales` have a strip in each row.
+    """The first five are TMA descriptors. `codes` and `scales` have a strip in each row.
 
-    `more_x` is for a tile's second layer of tokens, if it has one. With `scratch_ptr`, the steps of
-    the first `dealt` tiles are shared by `dealers` programs.
+    `more_x` is for a tile's second layer of tokens, if it has one. Without `out`, results go through
+    `out_ptr`. With `scratch_ptr`, the steps of the first `dealt` tiles are shared by `dealers`
+    programs.
     """
     deal = (None, None) if scratch_ptr is None else (dealt, dealers)
     if prefetch > 0:
@@ -218,7 +186,7 @@ def pipeline_kernel(
     pointers = scales_ptr, x_scales_ptr, bias_ptr, out_ptr, scratch_ptr
     gl.warp_specialize(
         [
-            (_multiply, (pointers, xs, rings, M, deal, GRID, job))
+            (_multiply, (pointers, out, xs, rings, M, deal, GRID, job))
             if job < GROUPS
             else (_load, ((codes, scales, layers), xs, rings, M, deal, GRID))
             for job in (0, 1, 2, 3, 4)[: GROUPS + 1]

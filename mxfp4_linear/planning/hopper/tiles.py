@@ -7,6 +7,8 @@ from mxfp4_linear.planning.staging import bf16_terms
 
 DECODE, STREAM, PIPELINE = "triton_decode", "triton_stream", "triton_pipeline"
 FP8 = "triton_fp8"  # the pipeline kernel on the FP8 cores
+EXPANDED = "cublas_fp8"  # the weight is written out as E4M3 on every call, and cuBLAS multiplies
+ON_FP8_CORES = FP8, EXPANDED
 
 MULTIPROCESSORS = 132
 SHARED_BYTES = 227 * 1024
@@ -53,6 +55,12 @@ def x_bytes(problem: Problem, plan: Plan) -> int:
     return 1 if plan.path == FP8 else 2 * bf16_terms(problem)
 
 
+def stores_by_tma(problem: Problem, plan: Plan) -> bool:
+    """It pays for tall tiles on the FP8 cores, and needs rows that are multiples of 16 bytes."""
+    is_tall = plan.path == FP8 and len(layers(plan)) > 1
+    return is_tall and problem.dtype != "float32" and problem.n % 8 == 0
+
+
 def shared_bytes(problem: Problem, plan: Plan) -> int:
     x_column = plan.block_m * x_bytes(problem, plan)
     if plan.path == DECODE:
@@ -64,6 +72,8 @@ def shared_bytes(problem: Problem, plan: Plan) -> int:
         sums = 256 * plan.block_m * (power_of_two(strips // 2) + power_of_two(ceil_div(strips, 2)))
         return int(plan.stages * step_width(plan) * column) + sums + 1024
     rings = plan.stages * plan.block_k * (x_column + BYTES_PER_WEIGHT * plan.block_n)
+    if stores_by_tma(problem, plan):
+        return int(rings) + 2 * plan.block_m * plan.block_n + 1024
     # The rings stay in use while each warpgroup regroups its results.
     return int(rings) + 1024 * plan.warps + 1024
 
