@@ -19,7 +19,7 @@ from mxfp4_linear.kernels.hopper.weights import read_hopper_tile
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from mxfp4_linear.planning.hopper import dealing, tiles
-from mxfp4_linear.planning.problem import power_of_two
+from mxfp4_linear.planning.problem import ceil_div, power_of_two
 from mxfp4_linear.planning.staging import bf16_terms, e4m3_width, needs_staging, staged_width
 from weight_tools.codec import MXFP4Tensor
 from weight_tools.layouts import hopper as hopper_layout
@@ -77,7 +77,7 @@ def _gemm(problem: Problem, plan: Plan, starts_early: bool) -> steps.Gemm:
 def _decode_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
     return Kernel(
         decode_kernel,
-        (tiles.programs(problem, plan),),
+        (ceil_div(problem.m, plan.block_m), ceil_div(problem.n, plan.block_n) * plan.split_k),
         M=problem.m,
         prefetch=prefetch,
         GRID=_grid(problem, plan),
@@ -113,7 +113,7 @@ def _streaming_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
 
 
 def _pipeline(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
-    groups, is_fp8 = plan.warps // 4, plan.path == tiles.FP8
+    groups, is_fp8 = plan.warps // 4 // tiles.parts(plan), plan.path == tiles.FP8
     deal = dealing.deal(problem, plan, multiprocessors())
     kernel = Kernel(
         pipeline_kernel,
@@ -126,6 +126,7 @@ def _pipeline(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
         GRID=_grid(problem, plan),
         TERMS=bf16_terms(problem),
         GROUPS=groups,
+        PARTS=tiles.parts(plan),
         **_ring_options(problem, plan),
     )
     scratch_words = deal.dealers * (groups * MARK_FLOATS.value + plan.block_m * plan.block_n)
@@ -145,7 +146,7 @@ def _pipeline(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
 
 def _pipeline_tilings(problem: Problem, plan: Plan) -> list[Tiling]:
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
-    group_strips, step_tiles = plan.block_n // (plan.warps // 4) // 16, plan.block_k // 64
+    group_strips, step_tiles = plan.block_n * tiles.parts(plan) // plan.warps // 4, plan.block_k // 64
     of_weights = [
         Tiling(torch.int32, (strips, k_tiles * words), (group_strips, step_tiles * words))
         for words in (128, 8)  # a tile's codes, and its scales

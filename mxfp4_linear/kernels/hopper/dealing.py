@@ -96,7 +96,7 @@ def _on_mark(room_ptr, ASSEMBLY: gl.constexpr):
 
 
 @gluon.jit
-def _flat(acc):
+def flat(acc):
     """Sums in the order of their registers, so that each thread moves 16 bytes at a time."""
     # Axes: 64 rows, warp, row half, group, 8 tokens, thread, token.
     acc = acc.reshape(acc.shape[0] // 64, 4, 2, 8, acc.shape[1] // 8, 4, 2)
@@ -120,7 +120,7 @@ def _room(scratch_ptr, program, GRID: gl.constexpr, ROWS: gl.constexpr, GROUP: g
 def publish(sums, scratch_ptr, GRID: gl.constexpr, GROUP: gl.constexpr):
     room_ptr = _room(scratch_ptr, gl.program_id(0), GRID, sums[0].shape[0], GROUP)
     for layer in gl.static_range(len(sums)):
-        gl.store(room_ptr + _offsets(sums, layer), _flat(sums[layer]))
+        gl.store(room_ptr + _offsets(sums, layer), flat(sums[layer]))
     _on_mark(room_ptr, _ANNOUNCE)
 
 
@@ -139,7 +139,11 @@ def add_published(sums, scratch_ptr, first_step, deal, GRID: gl.constexpr, GROUP
 
 @gluon.jit
 def _plus(acc, pointers):
-    other = gl.load(pointers, cache_modifier=".cg")
+    return plus_flat(acc, gl.load(pointers, cache_modifier=".cg"))
+
+
+@gluon.jit
+def plus_flat(acc, other):
     other = other.reshape(acc.shape[0] // 64, acc.shape[1] // 8, 4, 8, 4, 2, 2)
     other = other.permute(0, 2, 5, 3, 1, 4, 6).reshape(acc.shape)
     return acc + gl.convert_layout(other, acc.type.layout, assert_trivial=True)

@@ -21,7 +21,6 @@ from mxfp4_linear.kernels.hopper.registers import (
 )
 from mxfp4_linear.kernels.hopper.renamed import copy_to_shared
 from mxfp4_linear.kernels.hopper.weights import (
-    locate,
     output_factor,
     prefetch_strips,
     strips_of,
@@ -177,11 +176,12 @@ def decode_kernel(
     STEPS: gl.constexpr = GRID.steps
     PART_TILES: gl.constexpr = STEPS * WARPS * BK // 64
     RAGGED: gl.constexpr = GRID.split * PART_TILES * 64 != WIDTH
-    tile_m, tile_n, part = locate(gl.program_id(0), M, N, BM, BN, GRID.split)
+    tile_m = gl.program_id(0)
+    tile_n, part = gl.program_id(1) // GRID.split, gl.program_id(1) % GRID.split
     first_tile = part * PART_TILES
     if prefetch > 0:
         threads = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-        is_first = (tile_m == 0) & (gl.program_id(0) < AHEAD)
+        is_first = (tile_m == 0) & (gl.program_id(1) * gl.num_programs(0) < AHEAD)
         count = gl.where(is_first, gl.minimum(prefetch, PART_TILES), 0)
         first = tile_n * (BN // 16)
         end = gl.minimum(first + BN // 16, (N + 15) // 16)

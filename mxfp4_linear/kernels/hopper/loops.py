@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from mxfp4_linear.kernels.hopper.dealing import flat, plus_flat
 from mxfp4_linear.kernels.hopper.e4m3 import as_operand, decode_step
 from mxfp4_linear.kernels.hopper.registers import code_layout, decode_words, scale_layout
 from mxfp4_linear.kernels.hopper.renamed import tma_load
@@ -81,9 +82,19 @@ def _release(rings, place):
 
 
 @gluon.jit
-def multiply_bf16(xs, rings, place, steps, TERMS: gl.constexpr, GROUP: gl.constexpr):
+def _part(slot, PART: gl.constexpr, PARTS: gl.constexpr):
+    """A warpgroup's share of a step's columns."""
+    WIDTH: gl.constexpr = slot.shape[1] // PARTS
+    return slot if PARTS == 1 else slot.slice(PART * WIDTH, WIDTH, 1)
+
+
+@gluon.jit
+def multiply_bf16(
+    xs, rings, place, steps, TERMS: gl.constexpr, JOB: gl.constexpr, PARTS: gl.constexpr = 1
+):
     """The sums of `steps` steps, and where the rings then are.
 
+    PARTS warpgroups have the same features, and a part of each step's columns each.
     The tensor cores round each sum toward zero, which fp32 results would show. So their three
     terms are summed from zero, the least first, and added to the total after each step.
     """
@@ -91,17 +102,20 @@ def multiply_bf16(xs, rings, place, steps, TERMS: gl.constexpr, GROUP: gl.conste
     STAGES: gl.constexpr = filled.shape[0]
     GROUPS: gl.constexpr = code_ring.shape[0] // STAGES
     STRIPS: gl.constexpr = code_ring.shape[1]
+    PART: gl.constexpr = JOB // GROUPS
+    SCALES: gl.constexpr = scale_layout(STRIPS, scale_ring.shape[2] // PARTS, 4)
     sums = [_no_sums(x, 16 * STRIPS) for x in xs]
     for _step in range(steps):
         slot, phase = place
         mbarrier.wait(filled.index(slot), phase)
-        at = slot * GROUPS + GROUP
-        codes = code_ring.index(at).load(code_layout(4))
-        scales = scale_ring.index(at).load(scale_layout(STRIPS, scale_ring.shape[2], 4))
-        w = decode_words(codes, scales, 4)
-        _await_turn(GROUP, GROUPS)
-        started = [_start(w, xs[i], slot, sums[i], TERMS, STAGES) for i in (0, 1)[: len(xs)]]
-        _pass_turn(GROUP, GROUPS)
+        at = slot * GROUPS + JOB % GROUPS
+        codes = _part(code_ring.index(at), PART, PARTS).load(code_layout(4))
+        w = decode_words(codes, _part(scale_ring.index(at), PART, PARTS).load(SCALES), 4)
+        _await_turn(JOB, GROUPS * PARTS)
+        started = [
+            _start(w, xs[i], slot, sums[i], TERMS, STAGES, PART, PARTS) for i in (0, 1)[: len(xs)]
+        ]
+        _pass_turn(JOB, GROUPS * PARTS)
         # At once: before CUDA 13.3, ptxas may reuse a running wgmma's registers.
         done = hopper.warpgroup_mma_wait(0, started)
         done = (done,) if len(xs) == 1 else done
@@ -111,14 +125,35 @@ def multiply_bf16(xs, rings, place, steps, TERMS: gl.constexpr, GROUP: gl.conste
 
 
 @gluon.jit
-def _start(w, x, slot, acc, TERMS: gl.constexpr, STAGES: gl.constexpr):
+def _start(
+    w, x, slot, acc, TERMS: gl.constexpr, STAGES: gl.constexpr, PART: gl.constexpr, PARTS: gl.constexpr
+):
     w = gl.convert_layout(w, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
-    least = _block(x, slot, TERMS - 1, STAGES)
-    start = gl.zeros_like(acc) if TERMS == 3 else acc
-    running = hopper.warpgroup_mma(w, least, start, use_acc=TERMS < 3, is_async=True)
-    for term in gl.static_range(TERMS - 2, -1, -1):
-        running = hopper.warpgroup_mma(w, _block(x, slot, term, STAGES), running, is_async=True)
+    running = gl.zeros_like(acc) if TERMS == 3 else acc
+    for term in gl.static_range(TERMS - 1, -1, -1):
+        block = _part(x.index(slot * (x.shape[0] // STAGES) + term), PART, PARTS).permute((1, 0))
+        running = hopper.warpgroup_mma(w, block, running, use_acc=term < 2, is_async=True)
     return running
+
+
+@gluon.constexpr_function
+def _meeting(verb, group, parts):
+    return f"bar.{verb} {_FIRST_FREE_BARRIER + 4 + group}, {128 * parts}; mov.b32 $0, 0;"
+
+
+@gluon.jit
+def join_parts(sums, rooms, JOB: gl.constexpr, GROUPS: gl.constexpr, PARTS: gl.constexpr):
+    """The first part's warpgroup gets the sums of all."""
+    if JOB >= GROUPS:
+        for layer in gl.static_range(len(sums)):
+            rooms[layer].index(JOB - GROUPS).store(flat(sums[layer]))
+        tl.inline_asm_elementwise(_meeting("arrive", JOB % GROUPS, PARTS), "=r,~{memory}", [], tl.int32, False, 1)
+    else:
+        tl.inline_asm_elementwise(_meeting("sync", JOB, PARTS), "=r,~{memory}", [], tl.int32, False, 1)
+        FLAT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
+        for part in gl.static_range(PARTS - 1):
+            sums = [plus_flat(sums[i], rooms[i].index(part * GROUPS + JOB).load(FLAT)) for i in (0, 1)[: len(sums)]]
+    return sums
 
 
 @gluon.jit

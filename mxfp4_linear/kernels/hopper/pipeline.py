@@ -17,6 +17,7 @@ from mxfp4_linear.kernels.hopper.e4m3 import load_tops
 from mxfp4_linear.kernels.hopper.loops import (
     begin_turns,
     end_turns,
+    join_parts,
     load_weights,
     multiply_bf16,
     multiply_e4m3,
@@ -29,75 +30,85 @@ from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previou
 
 
 @gluon.jit
-def _load(sources, xs, rings, M, deal, GRID: gl.constexpr):
+def _fill(sources, xs, rings, slot, place, M, GRID: gl.constexpr):
+    """Start a step on its way into a slot. `place` is (tile of M, tile of N, step)."""
     codes, scales, layers = sources
-    code_ring, _, filled, emptied = rings
+    code_ring, _, filled, _ = rings
+    tile_m, tile_n, step = place
     STAGES: gl.constexpr = filled.shape[0]
     TERMS: gl.constexpr = xs[0].shape[0] // STAGES
     GROUPS: gl.constexpr = code_ring.shape[0] // STAGES
     X_BYTES: gl.constexpr = TERMS * layers[0].block_type.nbytes // xs[0].shape[1] * GRID.block_m
     WEIGHT_BYTES: gl.constexpr = codes.block_type.nbytes + scales.block_type.nbytes
 
-    if deal[0] is not None:
-        M, deal = here(M), (here(deal[0]), here(deal[1]))
-    first_turn, end_turn = turns(M, deal, GRID)
-    wait_for_previous_kernel(True)
-    let_next_kernel_start(True)
-    slot, phase = 0, 1  # phase 1 of a fresh barrier counts as past, so the rings start empty
-    for turn in range(first_turn, end_turn):
-        tile_m, tile_n, _part, first_step, steps = piece(turn, M, deal, GRID)
-        for step in range(first_step, first_step + steps):
-            mbarrier.wait(emptied.index(slot), phase)
-            done = filled.index(slot)
-            mbarrier.expect(done, X_BYTES + GROUPS * WEIGHT_BYTES)
-            for group in gl.static_range(GROUPS):
-                strip = (tile_n * GROUPS + group) * code_ring.shape[1]
-                load_weights(codes, scales, rings, (strip, strip, step), slot, group)
-            for layer in gl.static_range(len(xs)):
-                for term in gl.static_range(TERMS):
-                    row = tile_m * GRID.block_m + layer * xs[0].shape[1]
-                    if xs[0].dtype == gl.bfloat16:
-                        row = term * M + drawn_back(row, xs[layer].shape[1], M)
-                    block = xs[layer].index(slot * TERMS + term)
-                    halves = block.reshape(layers[layer].block_type.shape)
-                    tma_load(layers[layer], [0, row, step * xs[0].shape[2]], done, halves)
-            slot, phase = advance(slot, phase, STAGES)
+    done = filled.index(slot)
+    mbarrier.expect(done, X_BYTES + GROUPS * WEIGHT_BYTES)
+    for group in gl.static_range(GROUPS):
+        strip = (tile_n * GROUPS + group) * code_ring.shape[1]
+        load_weights(codes, scales, rings, (strip, strip, step), slot, group)
+    for layer in gl.static_range(len(xs)):
+        for term in gl.static_range(TERMS):
+            row = tile_m * GRID.block_m + layer * xs[0].shape[1]
+            if xs[0].dtype == gl.bfloat16:
+                row = term * M + drawn_back(row, xs[layer].shape[1], M)
+            halves = xs[layer].index(slot * TERMS + term).reshape(layers[layer].block_type.shape)
+            tma_load(layers[layer], [0, row, step * xs[0].shape[2]], done, halves)
 
 
 @gluon.jit
-def _multiply(pointers, out, xs, rings, M, deal, GRID: gl.constexpr, GROUP: gl.constexpr):
+def _load(sources, xs, rings, M, deal, GRID: gl.constexpr):
+    """Every step but the first."""
+    _, _, _, emptied = rings
+    if deal[0] is not None:
+        M, deal = here(M), (here(deal[0]), here(deal[1]))
+    first_turn, end_turn = turns(M, deal, GRID)
+    slot, phase = 1, 1  # phase 1 of a fresh barrier counts as past, so the rings start empty
+    for turn in range(first_turn, end_turn):
+        tile_m, tile_n, _part, first_step, steps = piece(turn, M, deal, GRID)
+        for step in range(first_step + (turn == first_turn).to(gl.int32), first_step + steps):
+            mbarrier.wait(emptied.index(slot), phase)
+            _fill(sources, xs, rings, slot, (tile_m, tile_n, step), M, GRID)
+            slot, phase = advance(slot, phase, emptied.shape[0])
+
+
+@gluon.jit
+def _multiply(pointers, out, xs, rings, rooms, M, deal, GRID: gl.constexpr, JOB: gl.constexpr, PARTS: gl.constexpr):
     scales_ptr, x_scales_ptr, _, _, scratch_ptr = pointers
     code_ring, _, filled, _ = rings
     STRIPS: gl.constexpr = code_ring.shape[1]
     GROUPS: gl.constexpr = code_ring.shape[0] // filled.shape[0]
     TERMS: gl.constexpr = xs[0].shape[0] // filled.shape[0]
+    GROUP: gl.constexpr = JOB % GROUPS
 
     if deal[0] is not None:
         M, deal = here(M), (here(deal[0]), here(deal[1]))
     scales_ptr = here(scales_ptr)
     first_turn, end_turn = turns(M, deal, GRID)
     outlet = (None, None) if out is None else (out, [_room(out, x) for x in xs])
-    begin_turns(GROUP, GROUPS)
-    wait_for_previous_kernel(True)
+    begin_turns(JOB, GROUPS * PARTS)
     factor = output_factor(scales_ptr, GRID.n, GRID.k)
     place = gl.to_tensor(0), gl.to_tensor(0)
     for turn in range(first_turn, end_turn):
         tile_m, tile_n, part, first_step, steps = piece(turn, M, deal, GRID)
         strip = (tile_n * GROUPS + GROUP) * STRIPS
         if x_scales_ptr is None:
-            sums, place = multiply_bf16(xs, rings, place, steps, TERMS, GROUP)
+            sums, place = multiply_bf16(xs, rings, place, steps, TERMS, JOB, PARTS)
         else:
             tops = load_tops(scales_ptr, strip, STRIPS, GRID.n, GRID.k)
             sums, place = multiply_e4m3(xs, rings, place, steps, tops, GROUP)
         corner = tile_m * GRID.block_m, strip * 16, part
-        if scratch_ptr is None:
+        if PARTS > 1:
+            sums = join_parts(sums, rooms, JOB, GROUPS, PARTS)
+        if JOB >= GROUPS:
+            pass
+        elif scratch_ptr is None:
             _finish(sums, factor, outlet, pointers, corner, M, GRID)
         elif first_step + steps < GRID.steps:
             publish(sums, here(scratch_ptr), GRID, GROUP)
         else:
             sums = add_published(sums, here(scratch_ptr), first_step, deal, GRID, GROUP)
             _finish(sums, factor, outlet, pointers, corner, M, GRID)
-    end_turns(GROUP, GROUPS)
+    end_turns(JOB, GROUPS * PARTS)
     if out is not None:
         tma.store_wait(0)
 
@@ -128,6 +139,12 @@ def _prefetch(codes_ptr, scales_ptr, M, deal, GRID: gl.constexpr, BK: gl.constex
     threads = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     first_tile = first_step * (BK // 64)
     prefetch_strips(codes_ptr, scales_ptr, threads, first, end, first_tile, count, GRID.k)
+
+
+@gluon.jit
+def _sums_room(x_ring, COUNT: gl.constexpr):
+    shape: gl.constexpr = [COUNT, 64 * x_ring.shape[1]]
+    return gl.allocate_shared_memory(gl.float32, shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -162,6 +179,7 @@ def pipeline_kernel(
     TERMS: gl.constexpr,
     STAGES: gl.constexpr,
     GROUPS: gl.constexpr,
+    PARTS: gl.constexpr,
     REGISTERS: gl.constexpr,
     LOADER_REGISTERS: gl.constexpr,
 ):
@@ -180,17 +198,24 @@ def pipeline_kernel(
         ring(codes, STAGES * GROUPS),
         ring(scales, STAGES * GROUPS),
         barriers(STAGES, 1),
-        barriers(STAGES, GROUPS),
+        barriers(STAGES, GROUPS * PARTS),
     )
+    JOBS: gl.constexpr = GROUPS * PARTS
+    rooms = () if PARTS == 1 else [_sums_room(x_ring, JOBS - GROUPS) for x_ring in xs]
     hopper.fence_async_shared()
+    # Giving the warps their jobs takes most of a trip to memory, so the first step starts before.
+    tile_m, tile_n, _, first_step, _ = piece(turns(M, deal, GRID)[0], M, deal, GRID)
+    wait_for_previous_kernel(True)
+    _fill((codes, scales, layers), xs, rings, 0, (tile_m, tile_n, first_step), M, GRID)
+    let_next_kernel_start(True)
     pointers = scales_ptr, x_scales_ptr, bias_ptr, out_ptr, scratch_ptr
     gl.warp_specialize(
         [
-            (_multiply, (pointers, out, xs, rings, M, deal, GRID, job))
-            if job < GROUPS
+            (_multiply, (pointers, out, xs, rings, rooms, M, deal, GRID, job, PARTS))
+            if job < JOBS
             else (_load, ((codes, scales, layers), xs, rings, M, deal, GRID))
-            for job in (0, 1, 2, 3, 4)[: GROUPS + 1]
+            for job in (0, 1, 2, 3, 4)[: JOBS + 1]
         ],
-        (4, 4, 4, 1)[4 - GROUPS :],
-        (REGISTERS, REGISTERS, REGISTERS, LOADER_REGISTERS)[4 - GROUPS :],
+        (4, 4, 4, 1)[4 - JOBS :],
+        (REGISTERS, REGISTERS, REGISTERS, LOADER_REGISTERS)[4 - JOBS :],
     )

@@ -37,31 +37,36 @@ def _locate(work, GRID: gl.constexpr, SHARES: gl.constexpr):
 
 
 @gluon.jit
-def _load(sources, rings, GRID: gl.constexpr, SHARES: gl.constexpr):
+def _fill(sources, rings, slot, place, N: gl.constexpr):
+    """Start a step on its way into a slot. `place` is (first strip, strip after the last, step)."""
     x, codes, scales = sources
-    x_ring, code_ring, scale_ring, filled, emptied = rings
-    STAGES: gl.constexpr = filled.shape[0]
-    STRIPS: gl.constexpr = code_ring.shape[0] // STAGES
+    x_ring, code_ring, scale_ring, filled, _ = rings
+    first, end, step = place
+    STRIPS: gl.constexpr = code_ring.shape[0] // filled.shape[0]
     TILES: gl.constexpr = code_ring.shape[2]
     WEIGHT_BYTES: gl.constexpr = STRIPS * codes.block_type.nbytes + scales.block_type.nbytes
 
-    wait_for_previous_kernel(True)
-    let_next_kernel_start(True)
-    slot, phase = 0, 1  # phase 1 of a fresh barrier counts as past, so the rings start empty
+    done = filled.index(slot)
+    mbarrier.expect(done, x.block_type.nbytes + WEIGHT_BYTES)
+    tma_load(scales, [first, step * (TILES * 8)], done, scale_ring.index(slot))
+    for i in gl.static_range(STRIPS):
+        strip = gl.where(first + i < end, first + i, (N + 15) // 16)  # or past the edge
+        tma_load(codes, [strip, step * TILES, 0], done, code_ring.index(slot * STRIPS + i))
+    tma_load(x, [step * TILES, 0, 0], done, x_ring.index(slot))
+
+
+@gluon.jit
+def _load(sources, rings, GRID: gl.constexpr, SHARES: gl.constexpr):
+    """Every step but the first."""
+    emptied = rings[4]
+    slot, phase = 1, 1  # phase 1 of a fresh barrier counts as past, so the rings start empty
     for work in range(gl.program_id(0), SHARES * GRID.split, gl.num_programs(0)):
         first, end, part = _locate(work, GRID, SHARES)
-        for step in range(part * GRID.steps, (part + 1) * GRID.steps):
+        is_begun = (work == gl.program_id(0)).to(gl.int32)
+        for step in range(part * GRID.steps + is_begun, (part + 1) * GRID.steps):
             mbarrier.wait(emptied.index(slot), phase)
-            done = filled.index(slot)
-            mbarrier.expect(done, x.block_type.nbytes + WEIGHT_BYTES)
-            tma_load(scales, [first, step * (TILES * 8)], done, scale_ring.index(slot))
-            for i in gl.static_range(STRIPS):
-                strip = gl.where(
-                    first + i < end, first + i, (GRID.n + 15) // 16
-                )  # or past the edge
-                tma_load(codes, [strip, step * TILES, 0], done, code_ring.index(slot * STRIPS + i))
-            tma_load(x, [step * TILES, 0, 0], done, x_ring.index(slot))
-            slot, phase = advance(slot, phase, STAGES)
+            _fill(sources, rings, slot, (first, end, step), GRID.n)
+            slot, phase = advance(slot, phase, emptied.shape[0])
 
 
 @gluon.jit
@@ -82,7 +87,6 @@ def _multiply(
     BM: gl.constexpr = x_ring.shape[2]
     PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8])
 
-    wait_for_previous_kernel(True)
     factor = output_factor(scales_ptr, GRID.n, GRID.k)
     slot, phase = 0, 0
     for work in range(gl.program_id(0), SHARES * GRID.split, gl.num_programs(0)):
@@ -148,8 +152,8 @@ def stream_kernel(
     """TMA descriptors: x [K / 64, M, 64], codes [N / 16, K / 64, 128], scales [N / 16, K / 8]."""
     TILES: gl.constexpr = codes.block_type.shape[1]
     STRIPS: gl.constexpr = GRID.block_n // 16
+    first, end, part = _locate(gl.program_id(0), GRID, SHARES)
     if prefetch > 0:
-        first, end, part = _locate(gl.program_id(0), GRID, SHARES)
         threads = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
         count = gl.minimum(prefetch, GRID.steps * TILES)
         first_tile = part * GRID.steps * TILES
@@ -162,6 +166,9 @@ def stream_kernel(
         barriers(STAGES, 2),
     )
     hopper.fence_async_shared()
+    wait_for_previous_kernel(True)
+    _fill((x, codes, scales), rings, 0, (first, end, part * GRID.steps), GRID.n)  # as in `pipeline`
+    let_next_kernel_start(True)
     pointers = scales_ptr, bias_ptr, out_ptr
     gl.warp_specialize(
         [

@@ -49,7 +49,7 @@ STAGES = {DECODE: (2,), STREAM: (3, 4, 6), PIPELINE: (3, 4, 6), FP8: (4,)}
 # Tokens at which the best tile may change, besides the tops of `planning.BUCKETS`.
 MORE_BUCKETS = (160, 288, 320, 480, 576, 640, 1152, 1280, 1536)
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
-_MAX_PARTIALS = 2**24
+_MAX_PARTIALS, _MAX_GRID_Y = 2**24, 2**16 - 1
 # With more weights than this on their way to each multiprocessor, memory serves them unevenly.
 _MOST_IN_FLIGHT_BYTES = 80 << 10
 _MOST_BF16_TOKENS, _LONGEST_FP8_ROW = family_named("sm90").bf16_tokens, 32768
@@ -77,6 +77,8 @@ def allows(problem: Problem, plan: Plan) -> bool:
     if plan.split_k > 1 and plan.split_k * problem.m * problem.n > _MAX_PARTIALS:
         return False
     if plan.split_k > 1 and _spills_when_split(problem, plan):
+        return False
+    if plan.path == DECODE and ceil_div(problem.n, plan.block_n) * plan.split_k > _MAX_GRID_Y:
         return False
     if plan.path == STREAM and not _can_stream(problem, plan):
         return False

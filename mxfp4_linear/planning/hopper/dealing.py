@@ -31,7 +31,7 @@ class Deal(NamedTuple):
 
 def applies(problem: Problem, plan: Plan) -> bool:
     """Programs that share a multiprocessor even out their work by themselves."""
-    is_free = plan.split_k == 1 and not problem.batch_invariant
+    is_free = plan.split_k == 1 and tiles.parts(plan) == 1 and not problem.batch_invariant
     return (
         plan.path in (tiles.PIPELINE, tiles.FP8) and is_free and tiles.resident(problem, plan) == 1
     )

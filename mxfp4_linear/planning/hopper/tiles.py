@@ -50,6 +50,11 @@ def layers(plan: Plan) -> tuple[int, ...]:
     return (first,) if first == plan.block_m else (first, plan.block_m - first)
 
 
+def parts(plan: Plan) -> int:
+    """Of a pipeline's step. Warpgroups beyond one for every 64 features share their columns."""
+    return max(16 * plan.warps // plan.block_n, 1)
+
+
 def x_bytes(problem: Problem, plan: Plan) -> int:
     """Of one activation, as the GEMM reads it."""
     return 1 if plan.path == FP8 else 2 * bf16_terms(problem)
@@ -74,6 +79,7 @@ def shared_bytes(problem: Problem, plan: Plan) -> int:
     rings = plan.stages * plan.block_k * (x_column + BYTES_PER_WEIGHT * plan.block_n)
     if stores_by_tma(problem, plan):
         return int(rings) + 2 * plan.block_m * plan.block_n + 1024
+    rings += 4 * plan.block_m * plan.block_n * (parts(plan) - 1)
     # The rings stay in use while each warpgroup regroups its results.
     return int(rings) + 1024 * plan.warps + 1024
 
@@ -88,7 +94,7 @@ def registers(problem: Problem, plan: Plan) -> int:
         return 32 + sums * plan.block_n * tokens // 32 + weights + x_fragments
     if plan.path == FP8:
         return 48 + plan.block_n * (plan.block_m + layers(plan)[0]) // (32 * plan.warps)
-    return 32 + plan.block_n * (2 * sums * plan.block_m + plan.block_k) // (64 * plan.warps)
+    return 32 + plan.block_n * (2 * sums * plan.block_m * parts(plan) + plan.block_k) // (64 * plan.warps)
 
 
 class RingRegisters(NamedTuple):
