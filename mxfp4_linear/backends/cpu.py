@@ -11,12 +11,12 @@ from mxfp4_linear import reference
 from mxfp4_linear.backends.base import Backend, ExpertsRunner, Runner
 from mxfp4_linear.backends.packed import PackedExperts, PackedWeight, Route
 from mxfp4_linear.kernels import cpu as native
-from mxfp4_linear.notices import warn_once
+from mxfp4_linear.notices import info_once, warn_once
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.cpu import NATIVE
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from mxfp4_linear.reference.nonlinearity import gate_first
-from weight_tools.codec import dequantize
+from weight_tools.codec import BLOCK, NAN_SCALE, MXFP4Tensor, dequantize
 from weight_tools.layouts import cpu as layout
 from weight_tools.layouts.plain import round_up
 
@@ -24,6 +24,16 @@ _SLOW_TILE_WEIGHTS = 1 << 20
 
 
 class CpuBackend(Backend):
+    def refusal(self, q: MXFP4Tensor) -> None:
+        """The native kernel is exact on every weight, but slower on some."""
+        if not _unavailable(torch.backends.cpu.get_cpu_capability()) and _has_extreme_scales(q):
+            n, k = q.shape[-2:]
+            warn_once(
+                f"a weight of N={n}, K={k} may take a slower path on the CPU: it has a scale byte "
+                f"outside {native.MIN_UNIT_SCALE} to {native.MAX_UNIT_SCALE}, on a block that is "
+                "not all zeros"
+            )
+
     def unavailable(self, device: torch.device, activations: str) -> frozenset[str]:
         return _unavailable(torch.backends.cpu.get_cpu_capability())
 
@@ -69,6 +79,18 @@ def _unavailable(instruction_set: str) -> frozenset[str]:
     return frozenset()
 
 
+def _has_extreme_scales(q: MXFP4Tensor) -> bool:
+    """Looks at one matrix at a time, to keep temporaries small."""
+    stacks = (t if t.dim() == 3 else t[None] for t in (q.codes, q.scales))
+    for codes, scales in zip(*stacks, strict=True):
+        extreme = (scales < native.MIN_UNIT_SCALE) | (scales > native.MAX_UNIT_SCALE)
+        if extreme.any():
+            magnitudes = (codes & 0x77).unflatten(-1, (-1, BLOCK // 2)).amax(-1)
+            if (extreme & (magnitudes > 0) | (scales == NAN_SCALE)).any():
+                return True
+    return False
+
+
 def _library() -> ctypes.CDLL:
     return native.load(torch.backends.cpu.get_cpu_capability())
 
@@ -77,7 +99,7 @@ def _native_runner(problem: Problem) -> Runner:
     gemm = _library().mxfp4_gemm
 
     def run(x: Tensor, weight: PackedWeight, out: Tensor) -> None:
-        _note_repeat(gemm(_gemm_arguments(problem, x, weight, out)))
+        _note_detours(gemm(_gemm_arguments(problem, x, weight, out)))
 
     return run
 
@@ -105,7 +127,7 @@ def _native_experts(problem: ExpertsProblem) -> ExpertsRunner:
         addresses = (
             t if t is None else t.data_ptr() for t in (ids, expert_map, weights, out, scratch)
         )
-        _note_repeat(run_all(up, down, native.Route(*addresses, problem.m, *problem.routing)))
+        _note_detours(run_all(up, down, native.Route(*addresses, problem.m, *problem.routing)))
 
     return run
 
@@ -167,11 +189,16 @@ def _gemm_arguments(problem: Problem, x: Tensor, weight: PackedWeight, out: Tens
     return arguments
 
 
-def _note_repeat(was_repeated: int) -> None:
-    if was_repeated:
+def _note_detours(detours: int) -> None:
+    if detours & native.REPEATED:
         warn_once(
             "products near 2^-126 and extreme weight scales are beyond the CPU's bf16 "
             "instructions, so such calls are repeated in fp32"
+        )
+    if detours & native.TILED:
+        info_once(
+            "sums that are not finite, products near 2^-126 and extreme weight scales are beyond "
+            "the CPU's loop for few rows, so such calls take the slower loop for many"
         )
 
 

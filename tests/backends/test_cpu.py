@@ -8,7 +8,11 @@ import torch
 from mxfp4_linear import MXFP4Linear, reference
 from mxfp4_linear.backends import cpu
 from mxfp4_linear.kernels import cpu as native
-from mxfp4_linear.ops import calls
+from mxfp4_linear.notices import info_once, warn_once
+from mxfp4_linear.ops import calls, packing
+from mxfp4_linear.ops.experts import experts
+from mxfp4_linear.ops.linear import linear
+from mxfp4_linear.reference.nonlinearity import Nonlinearity
 from tests.expert_cases import VARIED
 from weight_tools import codec
 from weight_tools.layouts import cpu as layout
@@ -40,6 +44,21 @@ def use_cpu(monkeypatch):
 @pytest.fixture(params=[*NATIVE_SETS, "DEFAULT"])
 def any_cpu(request, use_cpu):
     use_cpu(request.param)
+
+
+@pytest.fixture(params=NATIVE_SETS)
+def native_cpu(request, use_cpu):
+    use_cpu(request.param)
+
+
+def pruned(*shape, scale_bytes=range(255)):
+    """Half of its blocks are zeros of both signs, under each of these scale bytes in turn."""
+    q = codec.quantize(torch.randn(shape))
+    is_zero = torch.rand(q.scales.shape) < 0.5
+    q.codes.unflatten(-1, (-1, 16))[is_zero] &= 0x88
+    turns = torch.arange(is_zero.sum()) % len(scale_bytes)
+    q.scales[is_zero] = torch.tensor(scale_bytes, dtype=torch.uint8)[turns]
+    return q
 
 
 def make_layer(n, k, **options):
@@ -129,7 +148,7 @@ def test_bits_depend_on_neither_batch_threads_nor_instruction_set(use_cpu, dtype
     try:
         for name in NATIVE_SETS:
             use_cpu(name)
-            for m in 1, 4, 5, 300:
+            for m in 1, 4, 5, 8, 9, 300:
                 torch.set_num_threads(1 + m % 3)
                 assert torch.equal(layer(x[:m]), expected[:m])
     finally:
@@ -142,13 +161,69 @@ def test_batch_invariant_with_a_transform(any_cpu):
     assert torch.equal(layer(x), torch.cat([layer(row) for row in x.split(1)]))
 
 
-@needs_native
-def test_ordinary_layers_are_silent(use_cpu, notices):
-    use_cpu(HERE)
-    weight = torch.randn(70, 100)
-    weight[:, :32] = 0
-    MXFP4Linear(codec.quantize(weight), activations="bf16")(torch.randn(9, 100).bfloat16())
-    assert not notices.records
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("n, k", [(1, 1), (17, 33), (64, 256), (70, 1000)])
+def test_padding_and_blocks_of_zeros_keep_to_the_fast_path(native_cpu, notices, n, k, dtype):
+    # Sums this large would overflow in the units of a tiny scale.
+    x = (torch.randn(9, k) * 100).to(dtype)
+    for q in codec.quantize(torch.randn(n, k)), pruned(n, k), pruned(n, k, scale_bytes=[0, 1]):
+        layer = MXFP4Linear(q, torch.randn(n), activations="bf16")
+        for m in range(1, 10):
+            assert_follows_contract(layer, x[:m])
+            assert torch.equal(layer(x[:m]), layer(x)[:m])
+    assert not notices.messages
+
+
+@pytest.mark.parametrize("scale_byte", [1, 25])
+def test_experts_take_the_slower_path_only_for_a_tiny_block(native_cpu, notices, scale_byte):
+    up, down = pruned(3, 80, 70), pruned(3, 70, 40)
+    inputs = torch.randn(1, 70), torch.tensor([[2, 0]]), torch.ones(1, 2)
+    experts(*inputs, packing.pack_experts(up, down, Nonlinearity.named("silu"), "bf16"))
+    assert not notices.messages
+    down.codes[2, 69, 0], down.scales[2, 69, 0] = 1, scale_byte
+    experts(*inputs, packing.pack_experts(up, down, Nonlinearity.named("silu"), "bf16"))
+    at_packing, at_the_call = notices.messages
+    assert "N=70, K=40" in at_packing and "loop for few rows" in at_the_call
+
+
+def test_the_slower_path_is_taken_for_just_the_scales_that_packing_warns_of(native_cpu, notices):
+    for byte in range(256):
+        warn_once.cache_clear()
+        notices.clear()
+        codes, scales = torch.ones(1, 16, dtype=torch.uint8), torch.tensor([[byte]]).byte()
+        weight, _ = (packing.pack(codec.MXFP4Tensor(codes, scales, (1, 32)), "bf16") for _ in "12")
+        is_extreme = not 26 <= byte <= 152
+        assert ["scale byte outside" in text for text in notices.messages] == [True] * is_extreme
+        info_once.cache_clear()
+        linear(torch.ones(1, 32), weight)
+        assert ("loop for few rows" in notices.text) == is_extreme
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("m", [1, 4, 7, 9])
+def test_one_weight_among_blocks_of_zeros_under_every_scale(native_cpu, dtype, m):
+    """Each place in a block gets its turn as the only one that is not zero."""
+    x = torch.ones(m, 64, dtype=dtype)
+    for byte in range(256):
+        codes, scales = (torch.zeros(64, width, dtype=torch.uint8) for width in (32, 2))
+        scales[:, 1], place = byte, byte % 32
+        codes[byte % 61, 16 + place // 2] = (1, 2, 12)[byte % 3] << 4 * (place % 2)
+        q = codec.MXFP4Tensor(codes, scales, (64, 64))
+        expected = codec.dequantize(q).sum(1).to(dtype).expand(m, -1)
+        y = linear(x, packing.pack(q, "bf16"))
+        torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("code_byte", [0x00, 0x22])
+def test_a_nan_scale_gives_nan_in_its_column(native_cpu, notices, dtype, code_byte):
+    q = codec.quantize(torch.randn(40, 64))
+    q.codes[7, 16:], q.scales[7, 1] = code_byte, codec.NAN_SCALE
+    weight = packing.pack(q, "bf16")
+    assert "slower path" in notices.text
+    for m in 1, 9:
+        y = linear(torch.ones(m, 64, dtype=dtype), weight)
+        assert torch.equal(y.isnan(), (torch.arange(40) == 7).expand(m, -1))
 
 
 @pytest.mark.parametrize(
@@ -190,11 +265,11 @@ def test_few_rows_get_the_bits_of_many_at_any_magnitude(use_cpu, scale_bytes, x_
     codes = torch.randint(256, (64, 160), dtype=torch.uint8)
     scales = torch.randint(*scale_bytes, (64, 10), dtype=torch.uint8).sort().values
     layer = MXFP4Linear(codec.MXFP4Tensor(codes, scales, (64, 320)), activations="bf16")
-    x = torch.randn(8, 320) * 2.0**x_exponent
+    x = torch.randn(15, 320) * 2.0**x_exponent
     x[0, 32:] = 0  # so that one block's sum must outlast the others' scales
     for name in NATIVE_SETS:
         use_cpu(name)
-        few = torch.cat([layer(rows) for rows in x.split([1, 3, 4])])
+        few = torch.cat([layer(rows) for rows in x.split([1, 3, 4, 7])])
         torch.testing.assert_close(few, layer(x), rtol=0, atol=0, equal_nan=True)
 
 

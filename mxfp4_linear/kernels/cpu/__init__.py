@@ -24,6 +24,8 @@ DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 ROUNDINGS = {"bf16": 0, "mxfp4": 1, "mxfp8": 2}
 KINDS = {"none": 0, "relu2": 1, "silu": 2, "swiglu_oai": 2, "gelu_tanh": 3}
 CHUNK_STEPS = 128
+MIN_UNIT_SCALE, MAX_UNIT_SCALE = 26, 152  # the scale bytes that the loop for few rows takes
+REPEATED, TILED = 1, 2  # the bits of what a call returns: gemm.c's `Detour`
 
 
 class Unavailable(Exception):

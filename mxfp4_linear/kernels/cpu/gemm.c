@@ -13,7 +13,6 @@
 #include "schedule.h"
 
 enum {
-    PANEL = 16,
     TILE_N = LANES * VECTORS,
     N_MULTIPLE = 64,
     FEW_ROWS = 4,
@@ -33,6 +32,12 @@ typedef struct {
     Nonlinearity nonlinearity;
 } Gemm;
 
+// The slower ways that a call took to stay exact, as bits.
+enum Detour {
+    REPEATED = 1,  // pairs were inexact, so all was done again in fp32
+    TILED = 2,     // a few rows went through a tile
+};
+
 // One vector's columns of a weight, from some block on.
 typedef struct {
     const uint8_t *codes, *scales;
@@ -50,32 +55,56 @@ INLINE int blocks_per_chunk(bool pairs) { return CHUNK_STEPS / 4 / steps_per_wor
 // Single elements are summed in the order in which the pair instruction takes them.
 INLINE int element_of(int step, bool pairs) { return pairs ? step : step / 2 + (step % 2 ? 0 : 4); }
 
-INLINE Floats load_scales(Columns w, int block, bool pairs, bool *inexact) {
-    Words bytes = widen(w.scales + block * PANEL);
+#define FOR(i, count) UNROLL for (int i = 0; i < (count); i++)
+
+INLINE Words scale_bytes(Columns w, int64_t block) { return widen(w.scales + block * PANEL); }
+
+INLINE const uint8_t *codes_of(Columns w, int64_t block) {
+    return w.codes + block * PANEL * BLOCK / 2;
+}
+
+INLINE Floats load_pair_scales(Columns w, int64_t block, bool *inexact) {
 #ifdef HAS_PAIRS
-    if (pairs) {
-        *inexact |= beyond_pairs(bytes, (const StoredWords *)w.codes + 4 * block, w.min_scale);
-        return pair_scales(bytes);
-    }
+    *inexact |= beyond_pairs(scale_bytes(w, block), codes_of(w, block), w.min_scale);
+    return pair_scales(scale_bytes(w, block));
+#else
+    __builtin_unreachable();
 #endif
-    return scale_values(bytes);
 }
 
 INLINE Words word_of(Columns w, int64_t word) {
     return *(const StoredWords *)(w.codes + word * 4 * PANEL);
 }
 
-static const float UNIT = 1.f / (1 << UNIT_BITS);
+// A block's unit is its scale over 2^UNIT_BITS. Under these scale bytes it is normal and at most 1.
+enum { MIN_UNIT_SCALE = 1 + UNIT_BITS, MAX_UNIT_SCALE = 127 + UNIT_BITS };
+// Below this a scale is worth a look at its codes: sums could overflow in a needlessly small unit.
+enum { MIN_USUAL_SCALE = 96 };
 
-INLINE Floats unit(Columns w, int64_t block) {
-    return (Floats)((widen(w.scales + block * PANEL) - UNIT_BITS) << 23);
+// A block's units, for `width` vectors. False if a scale is under `min_scale` or over
+// MAX_UNIT_SCALE, unless its block is all zeros, as after pruning or padding: its unit is 1.
+INLINE bool load_units(Floats *units, const Columns *w, int width, int64_t block, int min_scale) {
+    const uint32_t limit = MAX_UNIT_SCALE - min_scale;
+    Words drops[VECTORS], largest = {0};
+    FOR(v, width) {
+        drops[v] = MAX_UNIT_SCALE - scale_bytes(w[v], block);  // too large a scale wraps around
+        largest = larger(largest, drops[v]);
+    }
+    if (__builtin_expect(any_above(largest, least(limit, MAX_UNIT_SCALE - MIN_USUAL_SCALE)), 0)) {
+        largest = (Words){0};
+        FOR(v, width) {
+            drops[v] &= needs_scale(scale_bytes(w[v], block), codes_of(w[v], block));
+            largest = larger(largest, drops[v]);
+        }
+        if (any_above(largest, limit)) return false;
+    }
+    FOR(v, width) units[v] = (Floats)((127 - drops[v]) << 23);
+    return true;
 }
 
-INLINE Floats inverse_unit(Columns w, int64_t block) {
-    return (Floats)(0x7F000000 - (Words)unit(w, block));
-}
+INLINE Floats inverse(Floats power_of_two) { return (Floats)(0x7F000000 - (Words)power_of_two); }
 
-// Pairs come scaled. Single elements come in units of UNIT times their scale.
+// Pairs come scaled. Single elements come in their block's units.
 INLINE Floats decode(Words codes, const Expanded *expanded, int element, Floats scales, bool pairs) {
 #ifdef HAS_PAIRS
     if (pairs) return scaled_pairs(codes >> 4 * element, scales);
@@ -90,39 +119,29 @@ INLINE Floats accumulate(Floats sum, Floats w, float x, bool pairs) {
     return multiply_add(sum, w, x);
 }
 
-#define FOR(i, count) UNROLL for (int i = 0; i < (count); i++)
-
-// Scaling the sums once a block, in place of each weight, changes no bit if no sum is rounded as a
-// subnormal, which this tells, and none overflows. Units are then at most 1, so an overflow shows.
-INLINE bool can_scale_sums(const Columns *w, int blocks) {
-    uint8_t smallest = 255, largest = 0;
-    for (int v = 0; v < VECTORS; v += PANEL / LANES)
-        for (int i = 0; i < blocks * PANEL; i++) {
-            const uint8_t byte = w[v].scales[i];
-            smallest = byte < smallest ? byte : smallest;
-            largest = byte > largest ? byte : largest;
-        }
-    return smallest >= w->min_scale && smallest > UNIT_BITS && largest <= 127 + UNIT_BITS;
-}
-
 INLINE bool are_finite(Floats (*sums)[VECTORS], int rows) {
     bool all = true;
     for (int i = 0; i < rows * TILE_N; i++) all &= fabsf(((const float *)sums)[i]) < INFINITY;
     return all;
 }
 
-// All of K, for `width` vectors from the `first` on. `m` rows share each chunk of x.
+// All of K, for `width` vectors from the `first` on. `m` rows share each chunk of x. Returns
+// whether the sums may be inexact.
+//
+// Without pairs it scales the sums once a block, in place of each weight. That changes no bit if no
+// sum is rounded as a subnormal, which `min_scale` rules out, and none overflows. As units are at
+// most 1, an overflow shows.
 INLINE bool multiply_some(Floats (*sums)[VECTORS], const float *x, int64_t m, const Columns *w,
                           int blocks, int rows, int first, int width, bool pairs) {
     const int steps = steps_per_word(pairs);
     Floats sum[FEW_ROWS][VECTORS] = {0}, scales[VECTORS];
     bool inexact = false;
     w += first;
+    const int min_scale = w->min_scale > MIN_UNIT_SCALE ? w->min_scale : MIN_UNIT_SCALE;
     for (int64_t block = 0; block < blocks; block++) {
-        FOR(v, width) {
-            if (pairs) scales[v] = load_scales(w[v], block, pairs, &inexact);
-            else FOR(r, rows) sum[r][v] *= inverse_unit(w[v], block);
-        }
+        if (pairs) FOR(v, width) scales[v] = load_pair_scales(w[v], block, &inexact);
+        else if (!load_units(scales, w, width, block, min_scale)) return true;
+        else FOR(v, width) FOR(r, rows) sum[r][v] *= inverse(scales[v]);
         // In a loop of its own, and so through memory: 16 registers are too few for both steps.
         Expanded expanded[4][VECTORS];
         _Pragma("GCC unroll 1") for (int i = 0; i < 4; i++)
@@ -140,7 +159,8 @@ INLINE bool multiply_some(Floats (*sums)[VECTORS], const float *x, int64_t m, co
             }
             x += steps;
         }
-        if (!pairs) FOR(v, width) FOR(r, rows) sum[r][v] *= unit(w[v], block);
+        // Volatile, or the units stay in registers all through the block, and the sums spill.
+        if (!pairs) FOR(v, width) FOR(r, rows) sum[r][v] *= *(volatile Floats *)&scales[v];
         x += (block + 1) % blocks_per_chunk(pairs) ? 0 : (m - 1) * CHUNK_STEPS;
     }
     FOR(r, rows) FOR(v, width) sums[r][first + v] = sum[r][v];
@@ -172,7 +192,11 @@ INLINE bool decode_tile(Floats (*tile)[VECTORS], const Columns *w, int blocks, b
     bool inexact = false;
     for (int v = 0; v < VECTORS; v++)
         for (int block = 0; block < blocks; block++) {
-            Floats scales = load_scales(w[v], block, pairs, &inexact);
+            Floats scales;
+            const bool is_extreme = !pairs && !load_units(&scales, w + v, 1, block, MIN_UNIT_SCALE);
+            if (pairs) scales = load_pair_scales(w[v], block, &inexact);
+            // Its unit may underflow, so such a block gets its scale in a second step.
+            if (is_extreme) scales = (Floats){0} + 1.f / (1 << UNIT_BITS);
             for (int word = 4 * block; word < 4 * block + 4; word++) {
                 __builtin_prefetch(w[v].codes + (word + 4 * blocks) * 4 * PANEL, 0, 2);
                 Expanded expanded;
@@ -180,10 +204,13 @@ INLINE bool decode_tile(Floats (*tile)[VECTORS], const Columns *w, int blocks, b
                 expand(&expanded, codes);
                 FOR(i, steps) {
                     Floats weights = decode(codes, &expanded, i, scales, pairs);
-                    if (!pairs) weights = weights * UNIT * scales;
+                    if (!pairs) weights *= scales;
                     tile[word * steps + i][v] = weights;
                 }
             }
+            if (is_extreme)
+                for (int i = 0; i < BLOCK; i++)
+                    tile[block * BLOCK + i][v] *= scale_values(scale_bytes(w[v], block));
         }
     return inexact;
 }
@@ -228,9 +255,9 @@ INLINE bool multiply_chunk(Floats (*sums)[VECTORS], const float *x, const Column
     return inexact;
 }
 
-// The main loop: the sums of a task's rows and TILE_N columns.
-INLINE bool multiply_task(Floats (*sums)[VECTORS], const Gemm *g, Task task, int64_t column,
-                          int min_scale, bool pairs) {
+// The main loop: the sums of a task's rows and TILE_N columns. Returns its detours.
+INLINE int multiply_task(Floats (*sums)[VECTORS], const Gemm *g, Task task, int64_t column,
+                         int min_scale, bool pairs) {
     const int64_t blocks = ceil_div(g->k, BLOCK);
     const float *x = g->operands + task.row * CHUNK_STEPS;
     column += task.expert * ceil_div(g->n, N_MULTIPLE) * N_MULTIPLE;
@@ -241,19 +268,24 @@ INLINE bool multiply_task(Floats (*sums)[VECTORS], const Gemm *g, Task task, int
         w[v].scales = g->scales + start + first % PANEL;
         w[v].min_scale = min_scale;
     }
-    if (task.rows <= FEW_ROWS && (pairs || can_scale_sums(w, blocks))) {
-        const bool inexact = multiply_few(sums, x, g->m, w, blocks, task.rows, pairs);
-        if (pairs || are_finite(sums, task.rows)) return inexact;
+    int detours = 0;
+    if (task.rows <= PACKED_ROWS) {
+        bool inexact = false;
+        for (int r = 0; r < task.rows && !inexact; r += FEW_ROWS)
+            inexact = multiply_few(sums + r, x + r * CHUNK_STEPS, g->m, w, blocks,
+                                   least(task.rows - r, FEW_ROWS), pairs);
+        if (pairs) return inexact ? REPEATED : 0;
+        if (!inexact && are_finite(sums, task.rows)) return 0;
+        detours = TILED;
     }
     memset(sums, 0, task.rows * sizeof sums[0]);
-    bool inexact = false;
     for (int64_t block = 0; block < blocks; block += blocks_per_chunk(pairs)) {
         int count = least(blocks - block, blocks_per_chunk(pairs));
-        inexact |= multiply_chunk(sums, x, w, count, task.rows, pairs);
+        if (multiply_chunk(sums, x, w, count, task.rows, pairs)) detours |= REPEATED;
         x += g->m * CHUNK_STEPS;
         FOR(v, VECTORS) w[v].codes += count * PANEL * BLOCK / 2, w[v].scales += count * PANEL;
     }
-    return inexact;
+    return detours;
 }
 
 static void store_task(Floats (*sums)[VECTORS], const Gemm *g, const Grouping *grouping, Task task,
@@ -290,12 +322,11 @@ static int prepare_segment(const Gemm *g, int64_t from, int64_t row, int64_t sta
 }
 
 // One parallel region covers all rows, and so all experts. `grouping` is NULL for a dense layer.
-static bool run(const Gemm *g, const Grouping *grouping, bool pairs) {
+static int run(const Gemm *g, const Grouping *grouping, bool pairs) {
     const int64_t rows = grouping ? grouping->rows : g->m;
     const int64_t tasks = grouping ? grouping->task_count : ceil_div(rows, task_height(rows));
-    bool inexact = false;
-    int exponent = 255;
-#pragma omp parallel num_threads(g->threads) reduction(| : inexact)
+    int detours = 0, exponent = 255;
+#pragma omp parallel num_threads(g->threads) reduction(| : detours)
     {
 #pragma omp for collapse(2) reduction(min : exponent)
         for (int64_t row = 0; row < rows; row++)
@@ -303,30 +334,29 @@ static bool run(const Gemm *g, const Grouping *grouping, bool pairs) {
                 int64_t from = grouping ? grouping->pairs[row] / g->pairs_per_row : row;
                 exponent = least(exponent, prepare_segment(g, from, row, start, pairs));
             }
-        inexact |= pairs && exponent == 0;
+        if (pairs && exponent == 0) detours |= REPEATED;
         const int min_scale = least_safe_scale(exponent);
 #pragma omp for collapse(2) schedule(guided) nowait
         for (int64_t t = 0; t < tasks; t++)
             for (int64_t column = 0; column < g->n; column += TILE_N) {
                 _Alignas(64) Floats sums[TASK_ROWS][VECTORS];
                 const Task task = grouping ? grouping->tasks[t] : nth_task(0, 0, rows, t);
-                inexact |= pairs ? multiply_task(sums, g, task, column, min_scale, true)
+                detours |= pairs ? multiply_task(sums, g, task, column, min_scale, true)
                                  : multiply_task(sums, g, task, column, min_scale, false);
                 store_task(sums, g, grouping, task, column);
             }
     }
-    return inexact;
+    return detours;
 }
 
-// Returns whether tiny products or extreme scales forced a second pass, in fp32.
+// Returns its detours, as the two entry points do.
 static int run_exactly(const Gemm *g, const Grouping *grouping) {
     bool pairs = false;
 #ifdef HAS_PAIRS
     pairs = (g->dtype == BF16 || g->rounding != UNROUNDED) && __builtin_cpu_supports("avx512bf16");
 #endif
-    if (!run(g, grouping, pairs)) return 0;
-    run(g, grouping, false);
-    return 1;
+    const int detours = run(g, grouping, pairs);
+    return detours & REPEATED ? detours | run(g, grouping, false) : detours;
 }
 
 int mxfp4_gemm(const Gemm *g) { return run_exactly(g, NULL); }
@@ -334,7 +364,8 @@ int mxfp4_gemm(const Gemm *g) { return run_exactly(g, NULL); }
 // The GEMMs' M is the number of pairs, and `down` reads what `up` writes.
 int mxfp4_experts(const Gemm *up, const Gemm *down, const Route *route) {
     const Grouping grouping = sort_pairs(route);
-    const int repeated = run_exactly(up, &grouping) | run_exactly(down, &grouping);
+    int detours = run_exactly(up, &grouping);
+    detours |= run_exactly(down, &grouping);
     mix(route, down->out, down->features, down->dtype, down->threads);
-    return repeated;
+    return detours;
 }

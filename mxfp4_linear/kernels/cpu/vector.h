@@ -7,12 +7,15 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
 
+enum { PANEL = 16 };
+
 // A task is VECTORS wide, so that one row has enough sums in flight. Registers hold several rows'
-// sums for NARROW of those at a time.
+// sums for NARROW of those at a time. Up to PACKED_ROWS rows are multiplied straight from the
+// packed codes: decoding those once more is cheaper than filling a tile.
 #ifdef __AVX512F__
-enum { LANES = 16, VECTORS = 4, NARROW = 4 };  // 6 rows fill 24 of the 32 registers
+enum { LANES = 16, VECTORS = 4, NARROW = 4, PACKED_ROWS = 4 };  // 6 rows fill 24 of 32 registers
 #else
-enum { LANES = 8, VECTORS = 4, NARROW = 2 };  // 12 of the 16
+enum { LANES = 8, VECTORS = 4, NARROW = 2, PACKED_ROWS = 8 };  // 12 of 16
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
@@ -25,9 +28,20 @@ typedef struct {
     Words parts[2];  // the even elements, and the odd
 } Expanded;
 
-// E8M0 is an fp32 exponent field, except that byte 0 is the subnormal 2^-127.
+// `e2m1` gives values times 2^UNIT_BITS. AVX2 gets them so for free, and AVX-512 follows suit, so
+// that both are fast on the same scales.
+enum { UNIT_BITS = 25, NAN_SCALE = 255 };
+
+// E8M0 is an fp32 exponent field, except that byte 0 is the subnormal 2^-127, and 255 is NaN.
 INLINE Floats scale_values(Words bytes) {
-    return (Floats)(bytes << 23 | ((Words)(bytes == 0) & 0x400000));
+    return (Floats)(bytes << 23 | ((Words)((bytes == 0) | (bytes == NAN_SCALE)) & 0x400000));
+}
+
+// All ones in the lanes whose block is not all zeros. Any scale would do for the others.
+INLINE Words needs_scale(Words bytes, const uint8_t *codes) {
+    Words any = {0};
+    for (int i = 0; i < 4; i++) any |= *(const StoredWords *)(codes + i * 4 * PANEL);
+    return (Words)(((any & 0x77777777) != 0) | (bytes == NAN_SCALE));
 }
 
 #ifdef __AVX512F__
@@ -36,13 +50,18 @@ INLINE Words widen(const uint8_t *bytes) {
     return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)bytes));
 }
 
+INLINE Words larger(Words a, Words b) { return (Words)_mm512_max_epu32((__m512i)a, (__m512i)b); }
+
+INLINE bool any_above(Words words, uint32_t limit) {
+    return _mm512_cmpgt_epu32_mask((__m512i)words, _mm512_set1_epi32(limit));
+}
+
 INLINE void expand(Expanded *to, Words codes) {}
 
-// The value of one nibble of each lane, after `expand`, in units of 2^-UNIT_BITS.
-enum { UNIT_BITS = 0 };
+// The value of one nibble of each lane, after `expand`.
 INLINE Floats e2m1(Words codes, const Expanded *from, int element) {
     const Floats values = {0, .5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -.5f, -1, -1.5f, -2, -3, -4, -6};
-    return _mm512_permutexvar_ps((__m512i)(codes >> 4 * element), values);
+    return _mm512_permutexvar_ps((__m512i)(codes >> 4 * element), values * (1 << UNIT_BITS));
 }
 
 INLINE Floats multiply_add(Floats sum, Floats w, float x) {
@@ -75,18 +94,23 @@ INLINE Floats multiply_add_pairs(Floats sum, Floats w, float x) {
 }
 
 // Whether a block that is not all zeros has a scale under `min_scale`, or too large for the table.
-INLINE bool beyond_pairs(Words bytes, const StoredWords *codes, uint32_t min_scale) {
-    __mmask16 beyond = _mm512_cmpgt_epu32_mask(
-        (__m512i)(bytes - min_scale), _mm512_set1_epi32(MAX_PAIR_SCALE - min_scale));
-    if (__builtin_expect(!beyond, 1)) return false;
-    __m512i any = (__m512i)(codes[0] | codes[1] | codes[2] | codes[3]);
-    return _mm512_mask_test_epi32_mask(beyond, any, _mm512_set1_epi32(0x77777777));
+INLINE bool beyond_pairs(Words bytes, const uint8_t *codes, uint32_t min_scale) {
+    const Words drop = MAX_PAIR_SCALE - bytes;
+    const uint32_t limit = MAX_PAIR_SCALE - min_scale;
+    if (__builtin_expect(!any_above(drop, limit), 1)) return false;
+    return any_above(drop & needs_scale(bytes, codes), limit);
 }
 
 #else
 
 INLINE Words widen(const uint8_t *bytes) {
     return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
+}
+
+INLINE Words larger(Words a, Words b) { return (Words)_mm256_max_epu32((__m256i)a, (__m256i)b); }
+
+INLINE bool any_above(Words words, uint32_t limit) {
+    return _mm256_movemask_ps((__m256)(words <= limit)) != 0xFF;
 }
 
 #define BOTH_HALVES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
@@ -101,13 +125,11 @@ INLINE void expand(Expanded *to, Words codes) {
 }
 
 // At the top of its lane, a byte's sign is the lane's. Converting uses other ports than multiplying.
-enum { UNIT_BITS = 25 };
 INLINE Floats e2m1(Words codes, const Expanded *from, int element) {
     const int byte = element / 2;
     const __m256i to_top = BOTH_HALVES(-1, -1, -1, byte, -1, -1, -1, 4 + byte,
                                        -1, -1, -1, 8 + byte, -1, -1, -1, 12 + byte);
-    // Volatile, or the compiler keeps the parts in registers, and spills the sums.
-    Words top = *(const volatile Words *)&from->parts[element % 2];
+    Words top = from->parts[element % 2];
     if (byte == 0) top <<= 24;
     else if (byte == 3) top &= 0xFF000000;
     else top = (Words)_mm256_shuffle_epi8((__m256i)top, to_top);
