@@ -12,9 +12,10 @@ import json
 import statistics
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import least_squares
+from scipy.optimize import least_squares, nnls
 
 from mxfp4_linear.planning import Plan, Problem, hopper
 from mxfp4_linear.planning.hopper import model
@@ -25,6 +26,12 @@ FOLDS = 3
 LEAST = {"memory_bytes": 0.2985, "step_sharpness": 1.0, "sharpness": 1.0}
 PRIOR_TRIALS = 3  # a kernel's factor is drawn towards 1 as if by so many
 Times = dict[Problem, dict[Plan, float]]
+
+
+class Fit(NamedTuple):
+    rates: dict[str, Rates]  # of each path
+    expanded: list[float]
+    factors: dict[str, float]  # of each kernel
 
 
 def read(paths: list[Path]) -> Times:
@@ -59,36 +66,44 @@ def fit(times: Times, path: str) -> Rates:
     return Rates(*np.exp(fitted.x).tolist())
 
 
-def fit_all(times: Times) -> tuple[dict[str, Rates], dict[str, float]]:
-    """The rates of each path, and the factor of each kernel."""
+def fit_expanded(times: Times) -> list[float]:
+    plan = hopper.EXPANDING
+    rows = [np.divide(model.expanded_work(p), t[plan]) for p, t in times.items() if plan in t]
+    return nnls(np.array(rows), np.ones(len(rows)))[0].tolist() if rows else model.EXPANDED_RATES
+
+
+def fit_all(times: Times) -> Fit:
     rates, misses = {path: fit(times, path) for path in model.RATES}, defaultdict(list)
+    plain = Fit(rates, fit_expanded(times), {})
     for problem, timed in times.items():
         for plan, time in timed.items():
-            misses[plan.name].append(np.log(time / cost(problem, plan, rates, {})))
-    return rates, {
-        name: float(np.exp(sum(own) / (len(own) + PRIOR_TRIALS))) for name, own in misses.items()
-    }
+            if plan.path in rates:
+                misses[plan.name].append(np.log(time / cost(problem, plan, plain)))
+    shrunk = {name: sum(own) / (len(own) + PRIOR_TRIALS) for name, own in misses.items()}
+    return plain._replace(factors={name: float(np.exp(miss)) for name, miss in shrunk.items()})
 
 
-def cost(problem: Problem, plan: Plan, rates: dict[str, Rates], factors: dict[str, float]) -> float:
-    return model.modelled(model.work_of(problem, plan), rates[plan.path]) * factors.get(
-        plan.name, 1
-    )
+def cost(problem: Problem, plan: Plan, fitted: Fit) -> float:
+    if plan.path == hopper.EXPANDED:
+        return model.expanded(problem, fitted.expanded)
+    time = model.modelled(model.work_of(problem, plan), fitted.rates[plan.path])
+    return time * fitted.factors.get(plan.name, 1)
 
 
-def regret(timed: dict[Plan, float], problem: Problem, *fitted: dict) -> float:
-    return timed[min(timed, key=lambda plan: cost(problem, plan, *fitted))] / min(timed.values())
+def regret(timed: dict[Plan, float], problem: Problem, fitted: Fit) -> float:
+    return timed[min(timed, key=lambda plan: cost(problem, plan, fitted))] / min(timed.values())
 
 
-def save(rates: dict[str, Rates], factors: dict[str, float]) -> None:
+def save(fitted: Fit) -> None:
     def rounded(constants: dict[str, float]) -> dict[str, float]:
         return {name: float(f"{value:.4g}") for name, value in constants.items()}
 
-    fitted = {
-        "rates": {path: rounded(own._asdict()) for path, own in rates.items()},
-        "factors": rounded(dict(sorted(factors.items()))),
+    saved = {
+        "rates": {path: rounded(own._asdict()) for path, own in fitted.rates.items()},
+        "expanded": [float(f"{rate:.4g}") for rate in fitted.expanded],
+        "factors": rounded(dict(sorted(fitted.factors.items()))),
     }
-    Path(model.__file__).with_name("rates.json").write_text(json.dumps(fitted, indent=1) + "\n")
+    Path(model.__file__).with_name("rates.json").write_text(json.dumps(saved, indent=1) + "\n")
 
 
 def main() -> None:
@@ -101,11 +116,11 @@ def main() -> None:
         held_out = {p for p in times if (p.n, p.k) in weights[fold::FOLDS]}
         rest = {problem: timed for problem, timed in times.items() if problem not in held_out}
         fitted = fit_all(rest)
-        regrets |= {problem: regret(times[problem], problem, *fitted) for problem in held_out}
+        regrets |= {problem: regret(times[problem], problem, fitted) for problem in held_out}
     worst = sorted(regrets, key=regrets.__getitem__)[-5:]
     print(f"{len(times)} cases; mean regret {statistics.geometric_mean(regrets.values()):.3f}")
     print("worst:", *(f"({p.m}, {p.n}, {p.k}) {regrets[p]:.2f}" for p in worst))
-    save(*fit_all(times))
+    save(fit_all(times))
 
 
 if __name__ == "__main__":

@@ -11,14 +11,13 @@ from mxfp4_linear.backends.base import Feed
 from mxfp4_linear.backends.launch import Kernel, is_compiling_only
 from mxfp4_linear.backends.memory import allocator
 from mxfp4_linear.kernels.hopper.expand import expand_kernel
-from mxfp4_linear.planning import Problem
+from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.problem import ceil_div
 from mxfp4_linear.planning.staging import e4m3_width, staged_width
 
 Rows = tuple[Tensor, Tensor]
 
 SPARE_ROWS = 256  # the GEMM reads whole tiles of tokens
-_EXPANDED_STEPS = 2
 
 
 def feed(problem: Problem, gemm: steps.Gemm) -> Feed:
@@ -43,12 +42,13 @@ def stager(problem: Problem) -> Callable[[Tensor, Tensor | None], Rows]:
     return lambda x, transform: convert(stage(x, transform))
 
 
-def expanding_gemm(problem: Problem) -> steps.Gemm:
+def expanding_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
     """Decodes the weight once for all tokens, into memory that is free again after the call."""
     m, n, k, width = problem.m, problem.n, problem.k, e4m3_width(problem)
-    new_words, new_scales = allocator((n, width // 4), torch.int32), allocator((1, n), torch.float32)
-    grid = (ceil_div(n, 64) * ceil_div(k, 128 * _EXPANDED_STEPS),)
-    sizes = {"N": n, "K": k, "WIDTH": width, "STEPS": _EXPANDED_STEPS}
+    new_words = allocator((n, width // 4), torch.int32)
+    new_scales = allocator((1, n), torch.float32)
+    grid = (ceil_div(n, plan.block_n) * ceil_div(k, plan.block_k),)
+    sizes = {"N": n, "K": k, "WIDTH": width, "STEPS": plan.block_k // 128}
     expand = Kernel(expand_kernel, grid, **sizes, launch_pdl=True)
 
     def gemm(x: Rows, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor) -> None:

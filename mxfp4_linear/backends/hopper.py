@@ -68,7 +68,7 @@ def _gemm(problem: Problem, plan: Plan, starts_early: bool) -> steps.Gemm:
     After any other it has no wait, and prefetching would only delay its first loads.
     """
     if plan.path == tiles.EXPANDED:
-        return e4m3.expanding_gemm(problem)
+        return e4m3.expanding_gemm(problem, plan)
     prefetch = tiles.prefetch(problem, plan) if starts_early else 0
     launch = {tiles.DECODE: _decode_gemm, tiles.STREAM: _streaming_gemm}.get(plan.path, _pipeline)
     return steps.summing_splits(problem, plan, launch(problem, plan, prefetch), pdl=True)
@@ -113,7 +113,7 @@ def _streaming_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
 
 
 def _pipeline(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
-    groups, is_fp8 = plan.warps // 4 // tiles.parts(plan), plan.path == tiles.FP8
+    groups, is_fp8 = tiles.groups(plan), plan.path == tiles.FP8
     deal = dealing.deal(problem, plan, multiprocessors())
     kernel = Kernel(
         pipeline_kernel,
@@ -146,7 +146,8 @@ def _pipeline(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
 
 def _pipeline_tilings(problem: Problem, plan: Plan) -> list[Tiling]:
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
-    group_strips, step_tiles = plan.block_n * tiles.parts(plan) // plan.warps // 4, plan.block_k // 64
+    group_strips = plan.block_n // tiles.groups(plan) // 16
+    step_tiles = plan.block_k // 64
     of_weights = [
         Tiling(torch.int32, (strips, k_tiles * words), (group_strips, step_tiles * words))
         for words in (128, 8)  # a tile's codes, and its scales

@@ -16,6 +16,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from mxfp4_linear.kernels.hopper.registers import FLAT, flat, plus_flat
 from mxfp4_linear.kernels.hopper.weights import locate
 
 _MARK = "0xFFB5C19EFFA36D27"  # two NaNs with payloads
@@ -96,17 +97,8 @@ def _on_mark(room_ptr, ASSEMBLY: gl.constexpr):
 
 
 @gluon.jit
-def flat(acc):
-    """Sums in the order of their registers, so that each thread moves 16 bytes at a time."""
-    # Axes: 64 rows, warp, row half, group, 8 tokens, thread, token.
-    acc = acc.reshape(acc.shape[0] // 64, 4, 2, 8, acc.shape[1] // 8, 4, 2)
-    acc = acc.permute(0, 4, 1, 3, 5, 2, 6).reshape(acc.numel)
-    return gl.convert_layout(acc, gl.BlockedLayout([4], [32], [4], [0]), assert_trivial=True)
-
-
-@gluon.jit
 def _offsets(sums, LAYER: gl.constexpr):
-    places = gl.arange(0, sums[LAYER].numel, gl.BlockedLayout([4], [32], [4], [0]))
+    places = gl.arange(0, sums[LAYER].numel, FLAT)
     return MARK_FLOATS + LAYER * sums[0].numel + places
 
 
@@ -140,10 +132,3 @@ def add_published(sums, scratch_ptr, first_step, deal, GRID: gl.constexpr, GROUP
 @gluon.jit
 def _plus(acc, pointers):
     return plus_flat(acc, gl.load(pointers, cache_modifier=".cg"))
-
-
-@gluon.jit
-def plus_flat(acc, other):
-    other = other.reshape(acc.shape[0] // 64, acc.shape[1] // 8, 4, 8, 4, 2, 2)
-    other = other.permute(0, 2, 5, 3, 1, 4, 6).reshape(acc.shape)
-    return acc + gl.convert_layout(other, acc.type.layout, assert_trivial=True)

@@ -23,15 +23,10 @@ from mxfp4_linear.kernels.expert_epilogue import (
     store_pairs,
 )
 from mxfp4_linear.kernels.hopper.e4m3 import load_tops, with_row_scales
-from mxfp4_linear.kernels.hopper.loops import (
-    begin_turns,
-    end_turns,
-    load_weights,
-    multiply_bf16,
-    multiply_e4m3,
-)
+from mxfp4_linear.kernels.hopper.loops import load_weights, multiply_bf16, multiply_e4m3
 from mxfp4_linear.kernels.hopper.renamed import copy_to_shared
 from mxfp4_linear.kernels.hopper.rings import advance, barriers, here, in_shorter_slots, ring
+from mxfp4_linear.kernels.hopper.warpgroups import begin_turns, end_turns
 from mxfp4_linear.kernels.hopper.weights import (
     in_bands,
     matrix_of,

@@ -11,13 +11,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from mxfp4_linear.kernels.hopper.dealing import flat, plus_flat
 from mxfp4_linear.kernels.hopper.e4m3 import as_operand, decode_step
 from mxfp4_linear.kernels.hopper.registers import code_layout, decode_words, scale_layout
 from mxfp4_linear.kernels.hopper.renamed import tma_load
 from mxfp4_linear.kernels.hopper.rings import advance
-
-_FIRST_FREE_BARRIER = 8  # Triton takes one for each partition, and two more
+from mxfp4_linear.kernels.hopper.warpgroups import await_turn, pass_turn
 
 
 @gluon.jit
@@ -30,37 +28,6 @@ def load_weights(codes, scales, rings, corner, slot, GROUP: gl.constexpr):
     tma_load(scales, [scale_row, step * scale_ring.shape[2]], done, scale_ring.index(at))
 
 
-@gluon.constexpr_function
-def _turn_instruction(verb, group):
-    return f"bar.{verb} {_FIRST_FREE_BARRIER + group}, 256; mov.b32 $0, 0;"
-
-
-@gluon.jit
-def _await_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr):
-    if GROUPS > 1:
-        tl.inline_asm_elementwise(_turn_instruction("sync", GROUP), "=r", [], tl.int32, False, 1)
-
-
-@gluon.jit
-def _pass_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr):
-    if GROUPS > 1:
-        ARRIVE: gl.constexpr = _turn_instruction("arrive", (GROUP + 1) % GROUPS)
-        tl.inline_asm_elementwise(ARRIVE, "=r", [], tl.int32, False, 1)
-
-
-@gluon.jit
-def begin_turns(GROUP: gl.constexpr, GROUPS: gl.constexpr):
-    """Warpgroups take the tensor cores in turn, or they would all decode at the same time."""
-    if GROUP == GROUPS - 1:
-        _pass_turn(GROUP, GROUPS)
-
-
-@gluon.jit
-def end_turns(GROUP: gl.constexpr, GROUPS: gl.constexpr):
-    if GROUP == 0:
-        _await_turn(GROUP, GROUPS)
-
-
 @gluon.jit
 def _no_sums(x, ROWS: gl.constexpr):
     TOKENS: gl.constexpr = x.shape[1]
@@ -71,7 +38,7 @@ def _no_sums(x, ROWS: gl.constexpr):
 
 @gluon.jit
 def _block(x, slot, term, STAGES: gl.constexpr):
-    return x.index(slot * (x.shape[0] // STAGES) + term).permute((1, 0))
+    return x.index(slot * (x.shape[0] // STAGES) + term)
 
 
 @gluon.jit
@@ -111,11 +78,13 @@ def multiply_bf16(
         at = slot * GROUPS + JOB % GROUPS
         codes = _part(code_ring.index(at), PART, PARTS).load(code_layout(4))
         w = decode_words(codes, _part(scale_ring.index(at), PART, PARTS).load(SCALES), 4)
-        _await_turn(JOB, GROUPS * PARTS)
-        started = [
-            _start(w, xs[i], slot, sums[i], TERMS, STAGES, PART, PARTS) for i in (0, 1)[: len(xs)]
+        blocks = [
+            [_part(_block(x, slot, term, STAGES), PART, PARTS) for term in (0, 1, 2)[:TERMS]]
+            for x in xs
         ]
-        _pass_turn(JOB, GROUPS * PARTS)
+        await_turn(JOB, GROUPS * PARTS)
+        started = [_start(w, blocks[i], sums[i]) for i in (0, 1)[: len(xs)]]
+        pass_turn(JOB, GROUPS * PARTS)
         # At once: before CUDA 13.3, ptxas may reuse a running wgmma's registers.
         done = hopper.warpgroup_mma_wait(0, started)
         done = (done,) if len(xs) == 1 else done
@@ -125,35 +94,13 @@ def multiply_bf16(
 
 
 @gluon.jit
-def _start(
-    w, x, slot, acc, TERMS: gl.constexpr, STAGES: gl.constexpr, PART: gl.constexpr, PARTS: gl.constexpr
-):
+def _start(w, terms, acc):
     w = gl.convert_layout(w, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
-    running = gl.zeros_like(acc) if TERMS == 3 else acc
-    for term in gl.static_range(TERMS - 1, -1, -1):
-        block = _part(x.index(slot * (x.shape[0] // STAGES) + term), PART, PARTS).permute((1, 0))
-        running = hopper.warpgroup_mma(w, block, running, use_acc=term < 2, is_async=True)
+    running = gl.zeros_like(acc) if len(terms) == 3 else acc
+    for term in gl.static_range(len(terms) - 1, -1, -1):
+        x = terms[term].permute((1, 0))
+        running = hopper.warpgroup_mma(w, x, running, use_acc=term < 2, is_async=True)
     return running
-
-
-@gluon.constexpr_function
-def _meeting(verb, group, parts):
-    return f"bar.{verb} {_FIRST_FREE_BARRIER + 4 + group}, {128 * parts}; mov.b32 $0, 0;"
-
-
-@gluon.jit
-def join_parts(sums, rooms, JOB: gl.constexpr, GROUPS: gl.constexpr, PARTS: gl.constexpr):
-    """The first part's warpgroup gets the sums of all."""
-    if JOB >= GROUPS:
-        for layer in gl.static_range(len(sums)):
-            rooms[layer].index(JOB - GROUPS).store(flat(sums[layer]))
-        tl.inline_asm_elementwise(_meeting("arrive", JOB % GROUPS, PARTS), "=r,~{memory}", [], tl.int32, False, 1)
-    else:
-        tl.inline_asm_elementwise(_meeting("sync", JOB, PARTS), "=r,~{memory}", [], tl.int32, False, 1)
-        FLAT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
-        for part in gl.static_range(PARTS - 1):
-            sums = [plus_flat(sums[i], rooms[i].index(part * GROUPS + JOB).load(FLAT)) for i in (0, 1)[: len(sums)]]
-    return sums
 
 
 @gluon.jit
@@ -170,12 +117,12 @@ def multiply_e4m3(xs, rings, place, steps, tops, GROUP: gl.constexpr):
         codes = code_ring.index(at).load(code_layout(4))
         w = decode_step(codes, scale_ring.index(at).load(tops.type.layout), tops)
         # One turn is both layers: only another's whole turn is long enough to decode in.
-        _await_turn(GROUP, GROUPS)
+        await_turn(GROUP, GROUPS)
         running = _start_e4m3(w, _block(xs[0], slot, 0, STAGES), sums[0])
         if len(xs) == 2:
             first = _plus(sums[0], hopper.warpgroup_mma_wait(0, [running]))
             running = _start_e4m3(w, _block(xs[1], slot, 0, STAGES), sums[1])
-        _pass_turn(GROUP, GROUPS)
+        pass_turn(GROUP, GROUPS)
         product = hopper.warpgroup_mma_wait(0, [running])
         place = _release(rings, place)
         last = _plus(sums[len(xs) - 1], product)
@@ -187,7 +134,8 @@ def multiply_e4m3(xs, rings, place, steps, tops, GROUP: gl.constexpr):
 def _start_e4m3(words, x, like):
     PRODUCT: gl.constexpr = like.type.layout
     w = as_operand(words, PRODUCT)
-    return hopper.warpgroup_mma(w, x, gl.zeros_like(like), use_acc=False, is_async=True)
+    zeros = gl.zeros_like(like)
+    return hopper.warpgroup_mma(w, x.permute((1, 0)), zeros, use_acc=False, is_async=True)
 
 
 @gluon.jit

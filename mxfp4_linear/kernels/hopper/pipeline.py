@@ -1,10 +1,11 @@
 """Hopper's GEMM for many tokens: out [split, M, N] from x and preshuffled weights.
 
-x is bf16 [TERMS * M, K], or E4M3 in whole tiles of tokens, each with a scale. Written in Gluon, Triton's
-explicit dialect, because its warps have different jobs. One warp streams x, codes and scales into
-rings in shared memory by TMA, which reads zeros past every edge. Each of GROUPS warpgroups decodes
-its share of a tile's features and multiplies them by the same tokens. A program stays resident, and
-takes the pieces of work that `dealing` gives it.
+x is bf16 [TERMS * M, K], or E4M3 in whole tiles of tokens, each with a scale. Written in Gluon,
+Triton's explicit dialect, because its warps have different jobs. One warp streams x, codes and
+scales into rings in shared memory by TMA, which reads zeros past every edge. Each of GROUPS
+warpgroups decodes its share of a tile's features and multiplies them by the same tokens. Where a
+tile has few features, PARTS such sets share each step's columns, so that one decodes while another
+multiplies. A program stays resident, and takes the pieces of work that `dealing` gives it.
 """
 
 from triton.experimental import gluon
@@ -14,17 +15,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from mxfp4_linear.kernels.hopper.dealing import add_published, piece, publish, turns
 from mxfp4_linear.kernels.hopper.e4m3 import load_tops
-from mxfp4_linear.kernels.hopper.loops import (
-    begin_turns,
-    end_turns,
-    join_parts,
-    load_weights,
-    multiply_bf16,
-    multiply_e4m3,
-)
+from mxfp4_linear.kernels.hopper.loops import load_weights, multiply_bf16, multiply_e4m3
 from mxfp4_linear.kernels.hopper.renamed import tma_load
 from mxfp4_linear.kernels.hopper.results import drawn_back, finish_bf16, finish_e4m3
 from mxfp4_linear.kernels.hopper.rings import advance, barriers, here, ring
+from mxfp4_linear.kernels.hopper.warpgroups import begin_turns, end_turns, join_parts, sums_room
 from mxfp4_linear.kernels.hopper.weights import output_factor, prefetch_strips
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
 
@@ -72,13 +67,14 @@ def _load(sources, xs, rings, M, deal, GRID: gl.constexpr):
 
 
 @gluon.jit
-def _multiply(pointers, out, xs, rings, rooms, M, deal, GRID: gl.constexpr, JOB: gl.constexpr, PARTS: gl.constexpr):
+def _multiply(pointers, out, xs, rings, rooms, M, deal, GRID: gl.constexpr, JOB: gl.constexpr):
     scales_ptr, x_scales_ptr, _, _, scratch_ptr = pointers
     code_ring, _, filled, _ = rings
     STRIPS: gl.constexpr = code_ring.shape[1]
     GROUPS: gl.constexpr = code_ring.shape[0] // filled.shape[0]
     TERMS: gl.constexpr = xs[0].shape[0] // filled.shape[0]
     GROUP: gl.constexpr = JOB % GROUPS
+    PARTS: gl.constexpr = rooms[0].shape[0] // GROUPS + 1 if len(rooms) > 0 else 1
 
     if deal[0] is not None:
         M, deal = here(M), (here(deal[0]), here(deal[1]))
@@ -98,9 +94,9 @@ def _multiply(pointers, out, xs, rings, rooms, M, deal, GRID: gl.constexpr, JOB:
             sums, place = multiply_e4m3(xs, rings, place, steps, tops, GROUP)
         corner = tile_m * GRID.block_m, strip * 16, part
         if PARTS > 1:
-            sums = join_parts(sums, rooms, JOB, GROUPS, PARTS)
+            sums = join_parts(sums, rooms, JOB, GROUPS)
         if JOB >= GROUPS:
-            pass
+            pass  # its sums have gone to the first part's warpgroup
         elif scratch_ptr is None:
             _finish(sums, factor, outlet, pointers, corner, M, GRID)
         elif first_step + steps < GRID.steps:
@@ -142,12 +138,6 @@ def _prefetch(codes_ptr, scales_ptr, M, deal, GRID: gl.constexpr, BK: gl.constex
 
 
 @gluon.jit
-def _sums_room(x_ring, COUNT: gl.constexpr):
-    shape: gl.constexpr = [COUNT, 64 * x_ring.shape[1]]
-    return gl.allocate_shared_memory(gl.float32, shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.jit
 def _token_ring(halves, SLOTS: gl.constexpr):
     HEIGHT: gl.constexpr = 2 * halves.block_type.shape[1]
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, halves.dtype.primitive_bitwidth, rank=2)
@@ -185,9 +175,9 @@ def pipeline_kernel(
 ):
     """The first five are TMA descriptors. `codes` and `scales` have a strip in each row.
 
-    `more_x` is for a tile's second layer of tokens, if it has one. Without `out`, results go through
-    `out_ptr`. With `scratch_ptr`, the steps of the first `dealt` tiles are shared by `dealers`
-    programs.
+    `more_x` is for a tile's second layer of tokens, if it has one. Without `out`, results go
+    through `out_ptr`. With `scratch_ptr`, the steps of the first `dealt` tiles are shared by
+    `dealers` programs.
     """
     deal = (None, None) if scratch_ptr is None else (dealt, dealers)
     if prefetch > 0:
@@ -201,7 +191,7 @@ def pipeline_kernel(
         barriers(STAGES, GROUPS * PARTS),
     )
     JOBS: gl.constexpr = GROUPS * PARTS
-    rooms = () if PARTS == 1 else [_sums_room(x_ring, JOBS - GROUPS) for x_ring in xs]
+    rooms = () if PARTS == 1 else [sums_room(x_ring, JOBS - GROUPS) for x_ring in xs]
     hopper.fence_async_shared()
     # Giving the warps their jobs takes most of a trip to memory, so the first step starts before.
     tile_m, tile_n, _, first_step, _ = piece(turns(M, deal, GRID)[0], M, deal, GRID)
@@ -211,7 +201,7 @@ def pipeline_kernel(
     pointers = scales_ptr, x_scales_ptr, bias_ptr, out_ptr, scratch_ptr
     gl.warp_specialize(
         [
-            (_multiply, (pointers, out, xs, rings, rooms, M, deal, GRID, job, PARTS))
+            (_multiply, (pointers, out, xs, rings, rooms, M, deal, GRID, job))
             if job < JOBS
             else (_load, ((codes, scales, layers), xs, rings, M, deal, GRID))
             for job in (0, 1, 2, 3, 4)[: JOBS + 1]

@@ -8,6 +8,8 @@ from triton.experimental.gluon import language as gl
 
 from mxfp4_linear.kernels.hopper.weights import block_scales, decode_tiles
 
+FLAT = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
+
 
 @gluon.constexpr_function
 def _doublings(first, size):
@@ -102,3 +104,19 @@ def sum_over_warps(acc):
     WARPS: gl.constexpr = acc.shape[0]
     GATHERED: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 16, 2], [1, 1, WARPS], [0, 1, 2])
     return gl.sum(gl.convert_layout(acc, GATHERED), 0)
+
+
+@gluon.jit
+def flat(acc):
+    """Sums in the order of their registers, so that each thread moves 16 bytes at a time."""
+    # Axes: 64 rows, warp, row half, group, 8 tokens, thread, token.
+    acc = acc.reshape(acc.shape[0] // 64, 4, 2, 8, acc.shape[1] // 8, 4, 2)
+    acc = acc.permute(0, 4, 1, 3, 5, 2, 6).reshape(acc.numel)
+    return gl.convert_layout(acc, FLAT, assert_trivial=True)
+
+
+@gluon.jit
+def plus_flat(acc, other):
+    other = other.reshape(acc.shape[0] // 64, acc.shape[1] // 8, 4, 8, 4, 2, 2)
+    other = other.permute(0, 2, 5, 3, 1, 4, 6).reshape(acc.shape)
+    return acc + gl.convert_layout(other, acc.type.layout, assert_trivial=True)

@@ -14,7 +14,7 @@ from mxfp4_linear.kernels.hopper.rings import here
 
 @gluon.jit
 def drawn_back(first_token, HEIGHT: gl.constexpr, M):
-    """Where a layer of bf16 starts. The last one repeats tokens, as TMA is slow to fill in zeros."""
+    """Where a layer of bf16 starts. The last repeats tokens, as TMA is slow to fill in zeros."""
     return gl.maximum(gl.minimum(first_token, M - HEIGHT), 0)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mxfp4_linear.planning import BUCKETS
 from mxfp4_linear.planning.devices import family_named
 from mxfp4_linear.planning.hopper import model, tiles
-from mxfp4_linear.planning.hopper.tiles import DECODE, FP8, PIPELINE, STREAM
+from mxfp4_linear.planning.hopper.tiles import DECODE, EXPANDED, EXPANDING, FP8, PIPELINE, STREAM
 from mxfp4_linear.planning.problem import STAGING, Plan, Problem, ceil_div, power_of_two
 from mxfp4_linear.planning.staging import bf16_terms, staged_width
 
@@ -21,13 +21,13 @@ _DECODE_TILES = {
 }
 _FEW_STRIPS = (32, 128, 8), (48, 128, 8), (64, 128, 8), (80, 128, 8)
 _STREAM_TILES = {**dict.fromkeys((8, 16), (*_FEW_STRIPS, (96, 128, 8))), 32: _FEW_STRIPS}
-_ONE_OR_TWO_GROUPS = (64, 128, 4), (64, 256, 4), (128, 128, 8), (128, 256, 8)
+_ONE_OR_TWO_GROUPS = (64, 128, 4), (64, 256, 4), (64, 256, 8), (128, 128, 8), (128, 256, 8)
 _PIPELINE_TILES = {
     16: (*_ONE_OR_TWO_GROUPS, (192, 128, 12)),
     32: (*_ONE_OR_TWO_GROUPS, (256, 128, 16)),
-    64: (*_ONE_OR_TWO_GROUPS, (192, 128, 12), (256, 128, 16)),
-    96: ((64, 128, 4), (128, 128, 8), (192, 128, 12)),
-    128: ((64, 128, 4), (128, 128, 8), (192, 128, 12), (256, 64, 8)),
+    64: (*_ONE_OR_TWO_GROUPS, (64, 256, 16), (128, 256, 16), (192, 128, 12), (256, 128, 16)),
+    96: ((64, 128, 4), (64, 128, 8), (128, 128, 8), (192, 128, 12)),
+    128: ((64, 128, 4), (64, 128, 8), (128, 128, 8), (192, 128, 12), (256, 64, 8)),
     160: ((128, 128, 8), (192, 64, 12)),
     192: ((128, 128, 8),),
     256: ((128, 64, 8),),
@@ -47,16 +47,18 @@ TILES = tuple(
 )
 STAGES = {DECODE: (2,), STREAM: (3, 4, 6), PIPELINE: (3, 4, 6), FP8: (4,)}
 # Tokens at which the best tile may change, besides the tops of `planning.BUCKETS`.
-MORE_BUCKETS = (160, 288, 320, 480, 576, 640, 1152, 1280, 1536)
+MORE_BUCKETS = (160, 288, 320, 480, 576, 640, 1152, 1280, 1344, 1536, 1792, 2560, 3072)
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MAX_PARTIALS, _MAX_GRID_Y = 2**24, 2**16 - 1
 # With more weights than this on their way to each multiprocessor, memory serves them unevenly.
 _MOST_IN_FLIGHT_BYTES = 80 << 10
 _MOST_BF16_TOKENS, _LONGEST_FP8_ROW = family_named("sm90").bf16_tokens, 32768
+_MOST_EXPANDED_BYTES = 1 << 30
 _TILE_SET = frozenset(TILES)
 
 
 def candidates(problem: Problem) -> Iterator[Plan]:
+    yield EXPANDING
     for tile, split_k in itertools.product(TILES, _SPLITS):
         if _fits_tokens(problem, tile) and _is_worth_splitting(problem, tile, split_k):
             for stages in STAGES[tile.path]:
@@ -66,10 +68,12 @@ def candidates(problem: Problem) -> Iterator[Plan]:
 
 
 def every_tile() -> list[Plan]:
-    return [replace(tile, stages=STAGES[tile.path][0]) for tile in TILES]
+    return [*(replace(tile, stages=STAGES[tile.path][0]) for tile in TILES), EXPANDING]
 
 
 def allows(problem: Problem, plan: Plan) -> bool:
+    if plan == EXPANDING:
+        return _can_expand(problem)
     if replace(plan, split_k=1, stages=0) not in _TILE_SET or plan.path in problem.unavailable:
         return False
     if plan.split_k not in _SPLITS or plan.stages not in STAGES[plan.path]:
@@ -87,13 +91,15 @@ def allows(problem: Problem, plan: Plan) -> bool:
     if problem.batch_invariant:
         # Unsplit, the pipeline sums K in one order whatever the tile; but terms alternate by step.
         keeps_order = bf16_terms(problem) == 1 or plan.block_k == 128
-        if plan.path != PIPELINE or plan.split_k > 1 or not keeps_order:
+        if plan.path != PIPELINE or plan.split_k * tiles.parts(plan) > 1 or not keeps_order:
             return False
     return tiles.resident(problem, plan) >= 1
 
 
 def cost(problem: Problem, plan: Plan) -> float:
     """A plan serves its whole bucket, and is slowest either at its top or at its bottom."""
+    if plan.path == EXPANDED:
+        return model.expanded(problem, model.EXPANDED_RATES)
     least = 1 + max((top for top in (*BUCKETS, *MORE_BUCKETS) if top < problem.m), default=0)
     is_padded = plan.path != DECODE and least < tiles.layers(plan)[0]
     ends = (problem, replace(problem, m=least)) if is_padded else (problem,)
@@ -106,6 +112,14 @@ def suits_fp8(problem: Problem) -> bool:
     is_quantized = problem.activations != "bf16" and STAGING not in problem.unavailable
     fits = problem.m > _MOST_BF16_TOKENS and problem.k <= _LONGEST_FP8_ROW
     return is_quantized and fits and not problem.batch_invariant
+
+
+def _can_expand(problem: Problem) -> bool:
+    """What cuBLAS takes. Whatever must do without our own FP8 kernel does without this too."""
+    is_bf16 = problem.dtype == "bfloat16" and problem.bias_dtype in (None, "bfloat16")
+    fits = problem.n % 16 == 0 and problem.n * problem.k <= _MOST_EXPANDED_BYTES
+    is_available = problem.unavailable.isdisjoint(tiles.ON_FP8_CORES)
+    return suits_fp8(problem) and is_bf16 and fits and is_available
 
 
 def _can_stream(problem: Problem, plan: Plan) -> bool:

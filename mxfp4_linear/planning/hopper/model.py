@@ -1,6 +1,7 @@
 """The modelled time of a plan on an H100. `benchmarks/fit_hopper_model.py` fits rates.json."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ class Rates(NamedTuple):
     gathered: float  # sums that the program that ends a tile reads
     crossing: float  # where shares cross tiles
     crossed: float  # a tile's sums, there
+    joined: float  # sums that warpgroups hand to one another
     staging: float  # bytes that the kernel before this one moves
     step_sharpness: float  # how nearly the slowest resource alone sets a step's time
     sharpness: float  # the same for memory against the multiprocessors
@@ -41,6 +43,7 @@ class Rates(NamedTuple):
 
 _FITTED = json.loads(Path(__file__).with_name("rates.json").read_text())
 RATES = {path: Rates(**constants) for path, constants in _FITTED["rates"].items()}
+EXPANDED_RATES: list[float] = _FITTED["expanded"]  # of each term of `expanded_work`
 FACTORS: dict[str, float] = _FITTED["factors"]  # by `Plan.name`: what the rates leave unexplained
 
 
@@ -64,6 +67,7 @@ class Work(NamedTuple):
     sharers: int  # of a tile
     sums: float  # of a tile
     crosses_tiles: bool
+    joined: float
     staged_bytes: float
 
 
@@ -73,9 +77,7 @@ def work_of(problem: Problem, plan: Plan) -> Work:
     together = min(pieces, tiles.resident(problem, plan))
     rounds = (together, pieces // together * steps), (pieces % together, steps)
     deal = dealing.deal(problem, plan)
-    zero_rows = 0 if plan.path == tiles.DECODE else max(tiles.layers(plan)[0] - problem.m, 0)
     x_bytes = tiles.x_bytes(problem, plan)
-    passes = 2 + x_bytes + 4 * (plan.path == tiles.FP8 and problem.transform_block > 0)
     return Work(
         rounds=((1, deal.columns / width),) if deal.tiles else rounds,
         pieces=pieces,
@@ -85,15 +87,41 @@ def work_of(problem: Problem, plan: Plan) -> Work:
         width=width,
         weights=plan.block_n * width / 1e6,
         step_bytes=width * (x_bytes * plan.block_m + tiles.BYTES_PER_WEIGHT * plan.block_n) / 1e6,
-        zero_bytes=width * x_bytes * zero_rows / 1e6,
+        zero_bytes=width * x_bytes * _zero_rows(problem, plan) / 1e6,
         outputs=plan.block_n * min(plan.block_m, problem.m) / 1e6,
         weight_bytes=problem.n * problem.k * tiles.BYTES_PER_WEIGHT / 1e6,
         partials=plan.split_k * problem.m * problem.n / 1e6 if plan.split_k > 1 else 0,
         sharers=deal.sharers,
         sums=plan.block_m * plan.block_n / 1e6,
         crosses_tiles=deal.crosses_tiles,
-        staged_bytes=problem.m * problem.k * passes / 1e6 if needs_staging(problem) else 0,
+        joined=plan.block_m * plan.block_n * (tiles.parts(plan) - 1) / 1e6,
+        staged_bytes=_staged_bytes(problem, plan),
     )
+
+
+def _zero_rows(problem: Problem, plan: Plan) -> int:
+    """A pipeline has them only where its first layer's two halves cannot overlap."""
+    height = tiles.layers(plan)[0]
+    most = {tiles.STREAM: height, tiles.PIPELINE: height // 2}.get(plan.path, 0)
+    return height - problem.m if problem.m <= most else 0
+
+
+def _staged_bytes(problem: Problem, plan: Plan) -> float:
+    is_staged_twice = plan.path in tiles.ON_FP8_CORES and problem.transform_block > 0
+    passes = 2 + tiles.x_bytes(problem, plan) + 4 * is_staged_twice
+    return problem.m * problem.k * passes / 1e6 if needs_staging(problem) else 0
+
+
+def expanded_work(problem: Problem) -> tuple[float, ...]:
+    """Launches. Millions of staged bytes, weights, results, and multiply-adds: needed, and made."""
+    m, n, k = problem.m, problem.n, problem.k
+    rounds = ceil_div(ceil_div(m, 128) * ceil_div(n, 128), tiles.MULTIPROCESSORS)
+    sizes = n * k, m * n, m * n * k, rounds * tiles.MULTIPROCESSORS * 128 * 128 * k
+    return 1, _staged_bytes(problem, tiles.EXPANDING), *(size / 1e6 for size in sizes)
+
+
+def expanded(problem: Problem, rates: Sequence[float]) -> float:
+    return sum(rate * work for rate, work in zip(rates, expanded_work(problem), strict=True))
 
 
 def modelled(work: Work, rates: Rates) -> float:
@@ -102,6 +130,7 @@ def modelled(work: Work, rates: Rates) -> float:
     reading = work.weight_bytes * rates.memory_bytes * (1 + rates.run_bytes / (8 * work.width))
     time = rates.launch + rates.first_bytes * work.step_bytes + rates.outputs * work.outputs
     time += soft_max(rates.sharpness, computing, reading) + rates.staging * work.staged_bytes
+    time += rates.joined * work.joined * work.pieces
     if work.partials:
         time += rates.split + rates.partials * work.partials
     if work.sharers > 1:

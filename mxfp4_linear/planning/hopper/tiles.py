@@ -9,6 +9,7 @@ DECODE, STREAM, PIPELINE = "triton_decode", "triton_stream", "triton_pipeline"
 FP8 = "triton_fp8"  # the pipeline kernel on the FP8 cores
 EXPANDED = "cublas_fp8"  # the weight is written out as E4M3 on every call, and cuBLAS multiplies
 ON_FP8_CORES = FP8, EXPANDED
+EXPANDING = Plan(EXPANDED, 128, 64, 256)  # its one plan: a program expands 64 rows by 256 columns
 
 MULTIPROCESSORS = 132
 SHARED_BYTES = 227 * 1024
@@ -52,12 +53,17 @@ def layers(plan: Plan) -> tuple[int, ...]:
 
 def parts(plan: Plan) -> int:
     """Of a pipeline's step. Warpgroups beyond one for every 64 features share their columns."""
-    return max(16 * plan.warps // plan.block_n, 1)
+    return max(16 * plan.warps // plan.block_n, 1) if plan.path == PIPELINE else 1
+
+
+def groups(plan: Plan) -> int:
+    """Into which a pipeline's warpgroups divide a tile's features."""
+    return plan.warps // 4 // parts(plan)
 
 
 def x_bytes(problem: Problem, plan: Plan) -> int:
     """Of one activation, as the GEMM reads it."""
-    return 1 if plan.path == FP8 else 2 * bf16_terms(problem)
+    return 1 if plan.path in ON_FP8_CORES else 2 * bf16_terms(problem)
 
 
 def stores_by_tma(problem: Problem, plan: Plan) -> bool:
@@ -94,7 +100,8 @@ def registers(problem: Problem, plan: Plan) -> int:
         return 32 + sums * plan.block_n * tokens // 32 + weights + x_fragments
     if plan.path == FP8:
         return 48 + plan.block_n * (plan.block_m + layers(plan)[0]) // (32 * plan.warps)
-    return 32 + plan.block_n * (2 * sums * plan.block_m * parts(plan) + plan.block_k) // (64 * plan.warps)
+    for_each_row = 2 * sums * plan.block_m * parts(plan) + plan.block_k
+    return 16 + 16 * sums + plan.block_n * for_each_row // (64 * plan.warps)
 
 
 class RingRegisters(NamedTuple):
@@ -110,12 +117,13 @@ def ring_registers(problem: Problem, plan: Plan, loading: int = 0) -> RingRegist
         # Too many for a second program. Given room, the next kernel would put two of its own on a
         # multiprocessor that ends early.
         return RingRegisters(128, 168, LOADER_REGISTERS)
-    groups, needed = plan.warps // 4, registers(problem, plan)
+    warpgroups, needed = plan.warps // 4, registers(problem, plan)
     loading = loading or (24 if needed > 232 else LOADER_REGISTERS)
-    at_launch = ceil_div(groups * (needed + 16) + loading, 8 * (groups + 1)) * 8
+    at_launch = ceil_div(warpgroups * (needed + 16) + loading, 8 * (warpgroups + 1)) * 8
     at_launch = max(at_launch, layers(plan)[0] // 2 + 32)  # ptxas checks wgmma against this
-    at_launch = min(at_launch, REGISTERS // (128 * (groups + 1)) // 8 * 8)
-    return RingRegisters(at_launch, (at_launch * (groups + 1) - loading) // groups // 8 * 8, loading)
+    at_launch = min(at_launch, REGISTERS // (128 * (warpgroups + 1)) // 8 * 8)
+    multiplying = (at_launch * (warpgroups + 1) - loading) // warpgroups // 8 * 8
+    return RingRegisters(at_launch, multiplying, loading)
 
 
 def resident_by_registers(problem: Problem, plan: Plan, loading: int = 0) -> int:
