@@ -91,11 +91,12 @@ def _decode_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
 
 
 def _streaming_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
-    m, share_strips, step_tiles = problem.m, plan.block_n // 16, tiles.step_width(plan) // 64
+    share_strips, step_tiles = plan.block_n // 16, tiles.step_width(plan) // 64
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
-    x_block, x_strides = (step_tiles, plan.block_m, 64), (64, staged_width(problem), 1)
+    x = _halves(problem, plan, plan.block_m)
+    x_shape, x_block = (k_tiles, *x.shape[:2], 64), (step_tiles, *x.block[:2], 64)
     tilings = (
-        Tiling(torch.bfloat16, (k_tiles, m, 64), x_block, swizzle_bytes=128, strides=x_strides),
+        x._replace(shape=x_shape, block=x_block, strides=(64, *x.strides)),
         Tiling(torch.int32, (strips, k_tiles, 128), (1, step_tiles, 128)),
         Tiling(torch.int32, (strips, k_tiles * 8), (power_of_two(share_strips), step_tiles * 8)),
     )
@@ -105,7 +106,7 @@ def _streaming_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
         tilings,
         GRID=_grid(problem, plan),
         SHARES=tiles.shares(problem, plan),
-        M=m,
+        M=problem.m,
         prefetch=prefetch,
         **_ring_options(problem, plan),
     )
@@ -152,15 +153,18 @@ def _pipeline_tilings(problem: Problem, plan: Plan) -> list[Tiling]:
         Tiling(torch.int32, (strips, k_tiles * words), (group_strips, step_tiles * words))
         for words in (128, 8)  # a tile's codes, and its scales
     ]
-    tilings = of_weights + [_layer_tiling(problem, plan, height) for height in tiles.layers(plan)]
+    tilings = of_weights + [_halves(problem, plan, height) for height in tiles.layers(plan)]
     if tiles.stores_by_tma(problem, plan):
         dtype = getattr(torch, problem.dtype)
         tilings.append(Tiling(dtype, (problem.m, problem.n), (64, 64), swizzle_bytes=128))
     return tilings
 
 
-def _layer_tiling(problem: Problem, plan: Plan, height: int) -> Tiling:
-    """x as two halves, `gap` rows apart. They overlap rather than reach past M."""
+def _halves(problem: Problem, plan: Plan, height: int) -> Tiling:
+    """A layer of x as halves `gap` rows apart, which overlap rather than reach past M.
+
+    TMA takes longer to fill a row with zeros than to load one.
+    """
     dtype, rows, width = torch.bfloat16, bf16_terms(problem) * problem.m, staged_width(problem)
     if plan.path == tiles.FP8:
         dtype, rows, width = torch.float8_e4m3fn, problem.m + e4m3.SPARE_ROWS, e4m3_width(problem)

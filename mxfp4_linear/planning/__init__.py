@@ -118,7 +118,18 @@ def planner(family: Family) -> Planner:
 
 @functools.lru_cache(maxsize=16384)
 def _cheapest(problem: Problem, family: Family) -> Plan:
-    return ranked(problem, family)[0]
+    """Of a bucket. It keeps the next one's plan unless its own gains more than the model errs.
+
+    Otherwise fewer tokens would often take longer than more.
+    """
+    model, own = planner(family), ranked(problem, family)[0]
+    most_tokens, least_gain = getattr(model, "CLOSE_BUCKETS", (0, 1))
+    if problem.m >= most_tokens:
+        return own
+    kept = _cheapest(replace(problem, m=bucket(problem.m + 1, buckets(family))), family)
+    if not allows(problem, kept, family):
+        return own
+    return own if model.cost(problem, kept) > least_gain * model.cost(problem, own) else kept
 
 
 def _entries(problem: Problem, family: Family) -> list[tables.Entry]:

@@ -56,13 +56,36 @@ def test_every_tile_on_a_ragged_and_a_long_shape(tile, n, k, split_k):
     m = tile.block_m + 1 + tile.block_m // 3
     if tile.path == hopper.STREAM:  # it takes one tile of tokens, and whole tiles of K
         m, k = tile.block_m - 3, k // 64 * 64
-    tokens = workload_of(n, k, activations_for(tile)).tokens(m)
+    workload = workload_of(n, k, activations_for(tile))
+    tokens = workload.tokens(m)
     split_k = split_k if can_split(tile) else 1
     plans = [replace(tile, split_k=split_k, stages=depth) for depth in hopper.STAGES[tile.path]]
     assert hopper.allows(tokens.problem, plans[0])
     for plan in plans:
         if hopper.allows(tokens.problem, plan):
             run(tokens, plan)
+    if tile.path in (hopper.PIPELINE, hopper.STREAM):
+        half = hopper.tiles.layers(tile)[0] // 2  # above it, the halves of x overlap
+        for fewer in half, half + 1, 2 * half - 1:
+            run(workload.tokens(fewer), plans[0])
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "bias"), [(16, 40, True), (1008, 2920, True), (5008, 4160, False)]
+)
+@pytest.mark.parametrize("activations", ["mxfp8", "mxfp4"])
+def test_the_expanded_weight_on_ragged_shapes(n, k, bias, activations):
+    workload = Workload(n, k, "cuda", activations, bias=bias)
+    for m in 129, 1031:
+        tokens = workload.tokens(m)
+        assert hopper.allows(tokens.problem, hopper.EXPANDING)
+        run(tokens, hopper.EXPANDING)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_fp8_cores_give_results_in_other_types(dtype):
+    tokens = Workload(1000, 1500, "cuda", "mxfp8", dtype, bias=True).tokens(700)
+    run(tokens, replace(hopper.TILES[-1], stages=4))
 
 
 @pytest.mark.parametrize("tile", [t for t in hopper.TILES if t.block_m >= 128], ids=tile_name)
@@ -109,6 +132,20 @@ def test_the_fp8_cores_keep_their_bound_on_positive_operands():
     assert error <= 2**-11
 
 
+@pytest.mark.parametrize(("m", "n"), [(130, 256), (2048, 1024), (4096, 4096)])
+def test_cublas_keeps_that_bound_too(m, n):
+    """The bias takes off most of each sum, or rounding to bf16 would hide the error."""
+    weight = quantize(torch.rand(n, 18944, device="cuda"))
+    w, x = dequantize(weight, torch.float64), torch.rand(m, 18944, device="cuda").bfloat16()
+    sums = torch.from_numpy(oracle.mxfp8(oracle.numbers(x[:64]))).cuda() @ w.T
+    layer = MXFP4Linear(weight, -sums.mean(0).bfloat16(), activations="mxfp8")
+    problem, y = linear_op.describe(layer.packed, m, x.dtype), x.new_empty(m, n)
+    backends.backend_of(SM90).runner(problem, hopper.EXPANDING)(x, layer.packed, y)
+    error = ((y[:64].double() - layer.bias) / sums - 1).abs().max()
+    print(f"cuBLAS, positive operands: off by {error:.2e} at most")
+    assert error <= 2**-11
+
+
 @pytest.mark.parametrize("drop", [11, 12])
 def test_only_a_weight_that_is_exact_in_e4m3_takes_the_fp8_cores(drop, notices):
     codes = torch.randint(256, (4096, 2048), dtype=torch.uint8, device="cuda")
@@ -117,7 +154,7 @@ def test_only_a_weight_that_is_exact_in_e4m3_takes_the_fp8_cores(drop, notices):
     layer = MXFP4Linear(q, activations="mxfp8")
     assert ("does without triton_fp8" in notices.text) == (drop == 12)
     identity = torch.eye(4096, dtype=torch.bfloat16, device="cuda")
-    assert (path_of(layer, identity) == hopper.FP8) == (drop == 11)
+    assert (path_of(layer, identity) in hopper.tiles.ON_FP8_CORES) == (drop == 11)
     assert torch.equal(layer(identity).T.float(), dequantize(q))
 
 
@@ -158,6 +195,19 @@ def test_every_path_keeps_wider_inputs_exact(dtype, m):
     tokens = Workload(300, 1500, "cuda", dtype=dtype, bias=True).tokens(m)
     for plan in one_plan_a_path(tokens.problem):
         run(tokens, plan)
+
+
+@pytest.mark.parametrize("family", [SM90, devices.PORTABLE], ids=lambda family: family.name)
+@pytest.mark.parametrize("m", [5, 70])
+def test_fp32_sums_do_not_drift_toward_zero(family, m, monkeypatch):
+    """Left in the tensor cores, they come out ten times as far off as this."""
+    monkeypatch.setattr(backends, "detect", lambda device: family)
+    workload = Workload(300, 8192, "cuda", dtype=torch.float32)
+    tokens = workload.tokens(m)
+    exact = tokens.x.double() @ dequantize(workload.weight, torch.float64).T
+    for plan in planning.best_of_each_kind(planning.ranked(tokens.problem, family)):
+        y = tokens.forced(plan)(workload.layer)
+        assert (y - exact).norm() / exact.norm() < 2**-21, plan
 
 
 def test_both_sides_of_every_switch():

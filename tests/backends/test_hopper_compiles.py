@@ -48,6 +48,30 @@ def test_weights_are_decoded_in_registers_and_nothing_spills(tile, split_k):
         assert "STG.E.U16" not in machine_code(kernel)  # results leave 16 bytes at a time
 
 
+def fp32_plan(tile):
+    problem = Problem(tile.block_m, 5008, 12296, dtype="float32", bias_dtype="float32")
+    return problem, replace(tile, stages=hopper.STAGES[tile.path][0])
+
+
+@pytest.mark.parametrize(
+    "tile",
+    [
+        tile if tile in SAMPLE else pytest.param(tile, marks=pytest.mark.slow)
+        for tile in hopper.TILES
+        if hopper.allows(*fp32_plan(tile))
+    ],
+    ids=tile_name,
+)
+def test_the_second_sums_of_fp32_fit_in_registers(tile):
+    assert resources(compile_plan(*fp32_plan(tile))[1])["STACK"] == 0
+
+
+def test_the_weight_is_expanded_16_bytes_at_a_time():
+    kernel = compile_plan(Problem(300, 5008, 12296, "mxfp8"), hopper.EXPANDING)[1]
+    assert resources(kernel)["STACK"] == 0
+    assert "LDG.E.128" in machine_code(kernel) and "STG.E.128" in machine_code(kernel)
+
+
 @pytest.mark.parametrize(
     ("activations", "dtype", "transform"),
     [

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 from dataclasses import replace
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mxfp4_linear import plan, planning, use_table
-from mxfp4_linear.planning import Problem, devices, hopper, tables
+from mxfp4_linear.planning import Problem, buckets, devices, hopper, ranked, tables
 from mxfp4_linear.planning.hopper import dealing
 
 ENTRY = {
@@ -174,9 +175,22 @@ def test_the_fp8_cores_take_only_many_quantized_tokens():
     def path(m=4096, activations="mxfp8", **options):
         return plan(m, 8192, 8192, "h100", activations, **options).path
 
-    assert path() == path(activations="mxfp4") == hopper.FP8
+    assert path(1024) == path(1024, "mxfp4") == hopper.FP8
+    assert path() == path(activations="mxfp4") == hopper.EXPANDED
+    assert path(dtype="float16") == path(unavailable=(hopper.EXPANDED,)) == hopper.FP8
+    assert plan(4096, 8200, 8192, "h100", "mxfp8").path == hopper.FP8
     others = path(128), path(activations="bf16"), path(batch_invariant=True)
-    assert hopper.FP8 not in {*others, path(unavailable=(hopper.FP8,))}
+    assert {*others, path(unavailable=(hopper.FP8,))} == {hopper.PIPELINE}
+
+
+@pytest.mark.parametrize(("n", "k"), [(3328, 3328), (17920, 1536), (1792, 12800)])
+def test_fewer_tokens_get_another_plan_only_for_a_clear_gain(n, k):
+    family, kept = devices.family_named("h100"), 0
+    for few, many in itertools.pairwise(top for top in buckets(family) if top <= 128):
+        problem, own, other = Problem(few, n, k), plan(few, n, k, "h100"), plan(many, n, k, "h100")
+        kept += own != ranked(problem, family)[0]
+        assert own == other or hopper.cost(problem, other) > 1.03 * hopper.cost(problem, own)
+    assert kept
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from mxfp4_linear.kernels.hopper.e4m3 import load_tops
 from mxfp4_linear.kernels.hopper.loops import load_weights, multiply_bf16, multiply_e4m3
 from mxfp4_linear.kernels.hopper.renamed import tma_load
 from mxfp4_linear.kernels.hopper.results import drawn_back, finish_bf16, finish_e4m3
-from mxfp4_linear.kernels.hopper.rings import advance, barriers, here, ring
+from mxfp4_linear.kernels.hopper.rings import advance, barriers, here, ring, ring_of_halves
 from mxfp4_linear.kernels.hopper.warpgroups import begin_turns, end_turns, join_parts, sums_room
 from mxfp4_linear.kernels.hopper.weights import output_factor, prefetch_strips
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
@@ -137,14 +137,6 @@ def _prefetch(codes_ptr, scales_ptr, M, deal, GRID: gl.constexpr, BK: gl.constex
     prefetch_strips(codes_ptr, scales_ptr, threads, first, end, first_tile, count, GRID.k)
 
 
-@gluon.jit
-def _token_ring(halves, SLOTS: gl.constexpr):
-    HEIGHT: gl.constexpr = 2 * halves.block_type.shape[1]
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, halves.dtype.primitive_bitwidth, rank=2)
-    shape: gl.constexpr = [SLOTS, HEIGHT, halves.block_type.shape[2]]
-    return gl.allocate_shared_memory(halves.dtype, shape, SWIZZLED)
-
-
 @gluon.jit(
     do_not_specialize=["M", "dealt", "dealers", "prefetch"],
     do_not_specialize_on_alignment=["bias_ptr"],
@@ -183,7 +175,7 @@ def pipeline_kernel(
     if prefetch > 0:
         _prefetch(codes_ptr, scales_ptr, M, deal, GRID, x.block_type.shape[2], prefetch)
     layers = (x,) if more_x is None else (x, more_x)
-    xs = [_token_ring(layer, STAGES * TERMS) for layer in layers]
+    xs = [ring_of_halves(layer, STAGES * TERMS) for layer in layers]
     rings = (
         ring(codes, STAGES * GROUPS),
         ring(scales, STAGES * GROUPS),

@@ -19,7 +19,7 @@ def drawn_back(first_token, HEIGHT: gl.constexpr, M):
 
 
 @gluon.jit
-def _tokens_of(first_token, columns, M):
+def tokens_of(first_token, columns, M):
     """Of a layer's columns. Where it has more than there are tokens, its two halves overlap."""
     HALF: gl.constexpr = columns.shape[0] // 2
     overlap = gl.where(M > HALF, gl.maximum(2 * HALF - M, 0), 0)
@@ -78,7 +78,7 @@ def _store(out_ptr, acc, corner, first_own_token, M, N: gl.constexpr):
         y = gl.convert_layout(y, gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
     features = first_feature + gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
     columns = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))
-    tokens = _tokens_of(first_token, columns, M)[None, :]
+    tokens = tokens_of(first_token, columns, M)[None, :]
     tokens = gl.where(tokens >= first_own_token, tokens, M)
     store_tile(out_ptr, y, None, tokens, features, part, M, N)
 

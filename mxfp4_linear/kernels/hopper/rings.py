@@ -19,6 +19,21 @@ def ring(source, SLOTS: gl.constexpr):
     return gl.allocate_shared_memory(source.dtype, SHAPE, source.layout)
 
 
+@gluon.constexpr_function
+def _joined(block):
+    *leading, halves, rows, columns = block
+    return [*leading, halves * rows, columns]
+
+
+@gluon.jit
+def ring_of_halves(source, SLOTS: gl.constexpr):
+    """The same for blocks [..., 2, rows, columns] of x, as [..., 2 rows, columns]."""
+    BLOCK: gl.constexpr = _joined(source.block_type.shape)
+    BITS: gl.constexpr = source.dtype.primitive_bitwidth
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, BITS, rank=len(BLOCK))
+    return gl.allocate_shared_memory(source.dtype, _ring_shape(SLOTS, BLOCK), SWIZZLED)
+
+
 @gluon.jit
 def in_shorter_slots(blocks, ROWS: gl.constexpr):
     """The memory of a ring of [rows, columns] blocks, as more blocks of fewer rows."""

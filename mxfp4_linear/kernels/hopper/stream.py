@@ -21,7 +21,8 @@ from mxfp4_linear.kernels.hopper.registers import (
     sum_over_warps,
 )
 from mxfp4_linear.kernels.hopper.renamed import tma_load
-from mxfp4_linear.kernels.hopper.rings import advance, barriers, ring
+from mxfp4_linear.kernels.hopper.results import tokens_of
+from mxfp4_linear.kernels.hopper.rings import advance, barriers, ring, ring_of_halves
 from mxfp4_linear.kernels.hopper.weights import output_factor, prefetch_strips
 from mxfp4_linear.kernels.overlap import let_next_kernel_start, wait_for_previous_kernel
 
@@ -52,7 +53,7 @@ def _fill(sources, rings, slot, place, N: gl.constexpr):
     for i in gl.static_range(STRIPS):
         strip = gl.where(first + i < end, first + i, (N + 15) // 16)  # or past the edge
         tma_load(codes, [strip, step * TILES, 0], done, code_ring.index(slot * STRIPS + i))
-    tma_load(x, [step * TILES, 0, 0], done, x_ring.index(slot))
+    tma_load(x, [step * TILES, 0, 0, 0], done, x_ring.index(slot).reshape(x.block_type.shape))
 
 
 @gluon.jit
@@ -111,7 +112,7 @@ def _multiply(
         rows = gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
         features = (first + FIRST) * 16 + rows
         features = gl.where(features < gl.minimum(first + END, end) * 16, features, GRID.n)
-        tokens = gl.arange(0, BM, gl.SliceLayout(0, y.type.layout))[None, :]
+        tokens = tokens_of(0, gl.arange(0, BM, gl.SliceLayout(0, y.type.layout)), M)[None, :]
         store_tile(out_ptr, y, bias_ptr, tokens, features, part, M, GRID.n)
 
 
@@ -149,7 +150,7 @@ def stream_kernel(
     REGISTERS: gl.constexpr,
     LOADER_REGISTERS: gl.constexpr,
 ):
-    """TMA descriptors: x [K / 64, M, 64], codes [N / 16, K / 64, 128], scales [N / 16, K / 8]."""
+    """For TMA: x [K / 64, halves of M, 64], codes [N / 16, K / 64, 128], scales [N / 16, K / 8]."""
     TILES: gl.constexpr = codes.block_type.shape[1]
     STRIPS: gl.constexpr = GRID.block_n // 16
     first, end, part = _locate(gl.program_id(0), GRID, SHARES)
@@ -159,7 +160,7 @@ def stream_kernel(
         first_tile = part * GRID.steps * TILES
         prefetch_strips(codes_ptr, scales_ptr, threads, first, end, first_tile, count, GRID.k)
     rings = (
-        ring(x, STAGES),
+        ring_of_halves(x, STAGES),
         ring(codes, STAGES * STRIPS),
         ring(scales, STAGES),
         barriers(STAGES, 1),

@@ -48,6 +48,9 @@ TILES = tuple(
 STAGES = {DECODE: (2,), STREAM: (3, 4, 6), PIPELINE: (3, 4, 6), FP8: (4,)}
 # Tokens at which the best tile may change, besides the tops of `planning.BUCKETS`.
 MORE_BUCKETS = (160, 288, 320, 480, 576, 640, 1152, 1280, 1344, 1536, 1792, 2560, 3072)
+# Up to so many tokens, neighbouring buckets' times differ by as little as the model errs, which is
+# about this ratio.
+CLOSE_BUCKETS = 128, 1.03
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MAX_PARTIALS, _MAX_GRID_Y = 2**24, 2**16 - 1
 # With more weights than this on their way to each multiprocessor, memory serves them unevenly.

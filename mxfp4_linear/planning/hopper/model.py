@@ -100,10 +100,10 @@ def work_of(problem: Problem, plan: Plan) -> Work:
 
 
 def _zero_rows(problem: Problem, plan: Plan) -> int:
-    """A pipeline has them only where its first layer's two halves cannot overlap."""
+    """TMA meets them only where the two halves of a tile's first layer cannot overlap."""
     height = tiles.layers(plan)[0]
-    most = {tiles.STREAM: height, tiles.PIPELINE: height // 2}.get(plan.path, 0)
-    return height - problem.m if problem.m <= most else 0
+    is_filled = plan.path in (tiles.STREAM, tiles.PIPELINE) and 2 * problem.m <= height
+    return height - problem.m if is_filled else 0
 
 
 def _staged_bytes(problem: Problem, plan: Plan) -> float:
