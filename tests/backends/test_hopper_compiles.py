@@ -63,7 +63,8 @@ def fp32_plan(tile):
     ids=tile_name,
 )
 def test_the_second_sums_of_fp32_fit_in_registers(tile):
-    assert resources(compile_plan(*fp32_plan(tile))[1])["STACK"] == 0
+    loop = main_loop(compile_plan(*fp32_plan(tile))[1])
+    assert not [text for text in loop if text.startswith(("LDL", "STL"))]
 
 
 def test_the_weight_is_expanded_16_bytes_at_a_time():

@@ -54,8 +54,9 @@ def _fill(sources, xs, rings, slot, place, M, GRID: gl.constexpr):
 def _load(sources, xs, rings, M, deal, GRID: gl.constexpr):
     """Every step but the first."""
     _, _, _, emptied = rings
+    M = here(M)
     if deal[0] is not None:
-        M, deal = here(M), (here(deal[0]), here(deal[1]))
+        deal = here(deal[0]), here(deal[1])
     first_turn, end_turn = turns(M, deal, GRID)
     slot, phase = 1, 1  # phase 1 of a fresh barrier counts as past, so the rings start empty
     for turn in range(first_turn, end_turn):
@@ -76,8 +77,9 @@ def _multiply(pointers, out, xs, rings, rooms, M, deal, GRID: gl.constexpr, JOB:
     GROUP: gl.constexpr = JOB % GROUPS
     PARTS: gl.constexpr = rooms[0].shape[0] // GROUPS + 1 if len(rooms) > 0 else 1
 
+    M = here(M)
     if deal[0] is not None:
-        M, deal = here(M), (here(deal[0]), here(deal[1]))
+        deal = here(deal[0]), here(deal[1])
     scales_ptr = here(scales_ptr)
     first_turn, end_turn = turns(M, deal, GRID)
     outlet = (None, None) if out is None else (out, [_room(out, x) for x in xs])

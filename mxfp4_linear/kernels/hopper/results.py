@@ -6,7 +6,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from mxfp4_linear.kernels.epilogue import store_tile
 from mxfp4_linear.kernels.hopper.e4m3 import with_row_scales
 from mxfp4_linear.kernels.hopper.renamed import tma_store
 from mxfp4_linear.kernels.hopper.rings import here
@@ -31,6 +30,8 @@ def finish_bf16(sums, factor, pointers, corner, M, N: gl.constexpr):
     """`corner` is the tile's (first token, first feature, split of K)."""
     _, _, bias_ptr, out_ptr, _ = pointers
     first_token, first_feature, part = corner
+    if sums[0].shape[1] >= 128:  # such tiles have no registers to hold addresses in advance
+        first_token, M = here(first_token), here(M)
     for layer in gl.static_range(len(sums)):
         own = first_token + layer * sums[0].shape[1]
         token = drawn_back(own, sums[layer].shape[1], M)
@@ -79,8 +80,8 @@ def _store(out_ptr, acc, corner, first_own_token, M, N: gl.constexpr):
     features = first_feature + gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
     columns = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))
     tokens = tokens_of(first_token, columns, M)[None, :]
-    tokens = gl.where(tokens >= first_own_token, tokens, M)
-    store_tile(out_ptr, y, None, tokens, features, part, M, N)
+    is_own = (tokens >= first_own_token) & (tokens < M) & (features < N)
+    gl.store(out_ptr + (part * M + tokens) * N + features, y, is_own)
 
 
 @gluon.jit
