@@ -55,6 +55,8 @@ def expanding_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
         words, row_scales = new_words(y), new_scales(y)
         expand(codes, scales, words, row_scales)
         if not is_compiling_only():
+            if bias is not None and bias.data_ptr() % 16:
+                bias = bias.clone()  # cuBLAS reads it in aligned pieces
             w = words.view(torch.float8_e4m3fn).T, row_scales
             shortcuts.multiply_e4m3((x[0][:m], x[1][:m, None]), w, bias, y.view(m, n))
 

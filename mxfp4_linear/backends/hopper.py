@@ -16,6 +16,7 @@ from mxfp4_linear.kernels.hopper.decode import decode_kernel
 from mxfp4_linear.kernels.hopper.pipeline import pipeline_kernel
 from mxfp4_linear.kernels.hopper.stream import stream_kernel
 from mxfp4_linear.kernels.hopper.weights import read_hopper_tile
+from mxfp4_linear.notices import info_once
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from mxfp4_linear.planning.hopper import dealing, tiles
@@ -37,8 +38,11 @@ class HopperBackend(Backend):
         return tiles.FP8, "a row of it is not exact in E4M3 under one scale"
 
     def unavailable(self, device: torch.device, activations: str) -> frozenset[str]:
-        untested = () if shortcuts.is_tested(torch) else (tiles.EXPANDED,)
-        return super().unavailable(device, activations).union(untested)
+        withheld = super().unavailable(device, activations)
+        if activations == "bf16" or shortcuts.is_tested(torch):
+            return withheld
+        info_once(f"{tiles.EXPANDED} is left out, as it needs a torch release that has been tested")
+        return withheld | {tiles.EXPANDED}
 
     def dequantize(self, codes: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
         out = codes.new_empty(n, k, dtype=torch.float32)

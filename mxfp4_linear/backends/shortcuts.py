@@ -1,6 +1,6 @@
-"""All use of torch's and Triton's private interfaces that is there to save the host time.
+"""All use of torch's and Triton's private interfaces that is there to save time.
 
-Each saves over 2 microseconds of an eager call; `docs/performance.md` has the figures. Callers ask
+Each saves over 2 microseconds of a call; `docs/performance.md` has the figures. Callers ask
 `is_tested` first, and take the public route on any other release.
 """
 

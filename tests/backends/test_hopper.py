@@ -76,6 +76,8 @@ def test_every_tile_on_a_ragged_and_a_long_shape(tile, n, k, split_k):
 @pytest.mark.parametrize("activations", ["mxfp8", "mxfp4"])
 def test_the_expanded_weight_on_ragged_shapes(n, k, bias, activations):
     workload = Workload(n, k, "cuda", activations, bias=bias)
+    if bias:  # as a shard of a longer one may be
+        workload.layer.bias.data = workload.layer.bias.repeat(2).roll(1)[1 : n + 1]
     for m in 129, 1031:
         tokens = workload.tokens(m)
         assert hopper.allows(tokens.problem, hopper.EXPANDING)

@@ -4,7 +4,8 @@ import sys
 import pytest
 import torch
 
-from mxfp4_linear.backends import shortcuts
+from mxfp4_linear.backends import backend_of, shortcuts
+from mxfp4_linear.planning.devices import family_named
 
 HASHES = """
 import sys
@@ -32,3 +33,6 @@ def test_an_untested_torch_keeps_to_the_dispatcher(monkeypatch, notices, version
     monkeypatch.setattr(shortcuts, "_is_torch_tested", lambda: shortcuts.is_tested(torch))
     assert shortcuts.is_unobserved(torch.ones(1)) == is_known
     assert ("torch 2.110 has not been tested" in notices.text) != is_known
+    sm90 = backend_of(family_named("sm90"))
+    assert ("cublas_fp8" in sm90.unavailable(torch.device("cpu"), "mxfp8")) != is_known
+    assert ("cublas_fp8 is left out" in notices.text) != is_known
