@@ -83,11 +83,17 @@ def make_source(folder: Path, gigabytes: float, shard_bytes: int) -> tuple[int, 
         for name, s in shapes.items()
     ]
     config = {
-        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16",
-        "hidden_size": HIDDEN, "intermediate_size": INNER, "num_hidden_layers": layers,
-        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": VOCABULARY,
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "hidden_size": HIDDEN,
+        "intermediate_size": INNER,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": VOCABULARY,
         "tie_word_embeddings": True,
-    }  # fmt: skip
+    }
     destination, shards = Destination(folder), plan_shards(jobs, shard_bytes)
     with destination.claim(None):
         destination.write_shards(shards, silent)

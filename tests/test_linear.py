@@ -64,10 +64,15 @@ def test_leading_dimensions_strides_and_alignment(device):
     layer, check = make(24, 96, device)
     whole = tokens(4, 6, 200, device=device)
     for x in (
-        whole[0, 0, :96], whole[..., :96], whole[..., 3:195:2], whole[:, :, :96].transpose(0, 1),
-        whole.flatten()[1 : 1 + 5 * 96].view(5, 96), whole[0, :1, :96].expand(7, 96),
-        whole[:0, :, :96], whole.view(96, 50).T,
-    ):  # fmt: skip
+        whole[0, 0, :96],
+        whole[..., :96],
+        whole[..., 3:195:2],
+        whole[:, :, :96].transpose(0, 1),
+        whole.flatten()[1 : 1 + 5 * 96].view(5, 96),
+        whole[0, :1, :96].expand(7, 96),
+        whole[:0, :, :96],
+        whole.view(96, 50).T,
+    ):
         check(layer(x), x)
 
 
@@ -166,8 +171,11 @@ def test_the_state_dict_is_plain_and_moves_between_devices(device):
     layer, check = make(50, 100, device)
     state = load(save(layer.state_dict()))
     assert {name: (*t.shape,) for name, t in state.items()} == {
-        "mxfp4_format": (5,), "weight_packed": (50, 64), "weight_scale": (50, 4), "bias": (50,),
-    }  # fmt: skip
+        "mxfp4_format": (5,),
+        "weight_packed": (50, 64),
+        "weight_scale": (50, 4),
+        "bias": (50,),
+    }
     for target in "cpu", device:
         other, _ = make(50, 100, target)
         storage = other.codes.data_ptr()

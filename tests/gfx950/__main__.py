@@ -42,10 +42,14 @@ def run(options):
     matrix = hadamard() if options.transform == "hadamard" else None
     case = Case(*sizes, activations, options.bias, options.dtype, matrix)
     expected = plan(
-        *sizes, family.name, activations, dtype=options.dtype, bias=options.bias,
+        *sizes,
+        family.name,
+        activations,
+        dtype=options.dtype,
+        bias=options.bias,
         transform_block=0 if matrix is None else len(matrix),
         unavailable=(ASM,) if options.no_aiter else (),
-    )  # fmt: skip
+    )
     with emulated(family.name, aiter=expected.path == ASM) as gpu:
         layer = case.layer()
         gpu.launches.clear()

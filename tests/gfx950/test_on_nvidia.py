@@ -44,10 +44,15 @@ def prepare(arch, case, plan):
     """(the backend, the problem, its plan)"""
     family = family_named(arch)
     problem = Problem(
-        case.m, case.n, case.k, case.activations, case.dtype, case.dtype if case.bias else None,
+        case.m,
+        case.n,
+        case.k,
+        case.activations,
+        case.dtype,
+        case.dtype if case.bias else None,
         0 if case.transform is None else case.transform.shape[-1],
         unavailable=frozenset({ASM, DECODE, PREFILL} if arch == "gfx950" else ()),
-    )  # fmt: skip
+    )
     return backends.backend_of(family), problem, plan or planning.choose(problem, family)
 
 

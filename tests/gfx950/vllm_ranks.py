@@ -78,9 +78,13 @@ def run_rank(folder, rank):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     LlamaConfig(
-        hidden_size=HIDDEN, head_dim=HEAD, num_attention_heads=QUERIES, num_key_value_heads=KEYS,
-        intermediate_size=1320, num_hidden_layers=1,
-    ).save_pretrained(folder)  # fmt: skip
+        hidden_size=HIDDEN,
+        head_dim=HEAD,
+        num_attention_heads=QUERIES,
+        num_key_value_heads=KEYS,
+        intermediate_size=1320,
+        num_hidden_layers=1,
+    ).save_pretrained(folder)
     with multiprocessing.get_context("fork").Pool(RANKS) as pool:
         by_rank = pool.map(partial(run_rank, folder), range(RANKS), chunksize=1)
     (folder / "results.json").write_text(json.dumps(by_rank))

@@ -11,10 +11,21 @@ from mxfp4_linear.planning import Problem, devices, hopper, tables
 from mxfp4_linear.planning.hopper import dealing
 
 ENTRY = {
-    "n": 1000, "k": 3000, "m": [3, 5], "activations": ["bf16"], "evidence": "timed",
-    "plan": {"path": "triton_decode", "block_m": 4, "block_n": 16, "block_k": 128, "split_k": 3,
-             "warps": 4, "stages": 2},
-}  # fmt: skip
+    "n": 1000,
+    "k": 3000,
+    "m": [3, 5],
+    "activations": ["bf16"],
+    "evidence": "timed",
+    "plan": {
+        "path": "triton_decode",
+        "block_m": 4,
+        "block_n": 16,
+        "block_k": 128,
+        "split_k": 3,
+        "warps": 4,
+        "stages": 2,
+    },
+}
 VERSION_1 = {"format_version": 1, "device": "H100", "entries": [ENTRY]}
 
 

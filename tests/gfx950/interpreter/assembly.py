@@ -18,9 +18,14 @@ class Operand(NamedTuple):
 
 VCC, M0, EXEC = Operand("s", 106, 2), Operand("s", 124), Operand("s", 126, 2)
 NAMED_REGISTERS = {
-    "vcc": VCC, "vcc_lo": Operand("s", 106), "vcc_hi": Operand("s", 107), "m0": M0,
-    "exec": EXEC, "exec_lo": Operand("s", 126), "exec_hi": Operand("s", 127),
-}  # fmt: skip
+    "vcc": VCC,
+    "vcc_lo": Operand("s", 106),
+    "vcc_hi": Operand("s", 107),
+    "m0": M0,
+    "exec": EXEC,
+    "exec_lo": Operand("s", 126),
+    "exec_hi": Operand("s", 127),
+}
 
 
 @dataclass

@@ -5,9 +5,14 @@ from functools import partial
 
 HANDLERS = {}
 COMPARISONS = {
-    "eq": operator.eq, "ne": operator.ne, "lg": operator.ne,
-    "lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge,
-}  # fmt: skip
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lg": operator.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+}
 
 
 def handles(opcode, modifiers="", **bound):
