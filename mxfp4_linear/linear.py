@@ -157,7 +157,11 @@ class MXFP4Linear(PackedModule, nn.Linear):
 
     def scale_weight(self, factor: float) -> None:
         """Multiply the weight by `factor`: exactly, if that is a power of two."""
-        self._replace(quantize(self.dequantize() * factor), self.transform)
+        old = self.dequantize()
+        new = quantize(wanted := old * factor)
+        if not old.is_meta:
+            _require_kept(old, wanted, new, None)
+        self._replace(new, self.transform)
 
     def warm_up(self, max_tokens: int, dtype: torch.dtype = torch.bfloat16) -> None:
         """Compile now all that inputs of up to `max_tokens` rows can need."""

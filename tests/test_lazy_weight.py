@@ -121,6 +121,8 @@ def test_a_write_that_cannot_be_kept_is_refused():
     layer = MXFP4Linear.from_linear(linear := exact_linear())
     with pytest.raises(ValueError, match="non-finite"):
         layer.weight.div_(0)
+    with pytest.raises(ValueError, match="would lose most of it"):
+        layer.weight.mul_(1.05)
     with pytest.raises(ValueError, match=r"\[24, 64\], not \[64, 24\]"):
         layer.weight = linear.weight.T
     with pytest.raises(RuntimeError, match="cannot reshape"):
