@@ -72,6 +72,7 @@ class Checkpoint:
             if foreign := _FOREIGN.get(name.rpartition(".")[2]):
                 raise unsupported(f"{foreign} ({name})")
         self.weights = self._group()
+        self._require_rows_in_order()
         self.is_quantized = any(weight.storage for weight in self.weights.values())
         if self.tensors and self.scheme.groups and not self.is_quantized:
             raise ValueError(
@@ -115,6 +116,17 @@ class Checkpoint:
         floats = [t for t in self.tensors.values() if t.dtype in _FLOATS and "scale" not in t.name]
         usual = max(floats, key=lambda tensor: tensor.nbytes).dtype if floats else torch.bfloat16
         return next((dtype for dtype in _FLOATS if str(dtype) == f"torch.{declared}"), usual)
+
+    def _require_rows_in_order(self) -> None:
+        """Servers sort MiMo-V2's rows only while they are FP8, and would misread our values."""
+        if self.setting("attention_projection_layout") != "fused_qkv":
+            return
+        for key, weight in self.weights.items():
+            if weight.storage == "fp8" and key.endswith(".qkv_proj.weight"):
+                raise ValueError(
+                    f"{key} holds q, k and v in FP8, already dealt out to ranks, which is not "
+                    "supported: start from a checkpoint that has q_proj, k_proj and v_proj apart"
+                )
 
     def _group(self) -> dict[str, Weight]:
         quantized = {weight.values.name: weight for weight in self._quantized()}

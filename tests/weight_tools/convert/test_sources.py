@@ -84,6 +84,19 @@ def test_fp8(tmp_path, tile):
     assert {t.dtype for t in written.values()} == {torch.uint8, torch.bfloat16}
 
 
+def test_fp8_whose_rows_are_dealt_out_to_ranks_is_refused(tmp_path):
+    source, _ = checkpoints.fp8_checkpoint(tmp_path / "source", (32, 32))
+    tensors = tensors_of(source)
+    for key in [key for key in tensors if ".q_proj." in key]:
+        parts = [tensors.pop(key.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        tensors[key.replace("q_proj", "qkv_proj")] = torch.cat(parts)
+    rewrite(source, tensors, model_type="mimo_v2")
+    assert len(convert(source, tmp_path / "in order").layers) == 10
+    rewrite(source, attention_projection_layout="fused_qkv")
+    with pytest.raises(ValueError, match=r"layers\.0\.self_attn\.qkv_proj.*dealt out to ranks"):
+        convert(source, tmp_path / "dest")
+
+
 def test_fp8_as_compressed_tensors_writes_it(tmp_path):
     source = checkpoints.compressed_tensors_checkpoint(
         checkpoints.tiny_model(), tmp_path / "source", "FP8_DYNAMIC"
