@@ -57,6 +57,11 @@ class Router:
     def await_tensors(self, model: torch.nn.Module) -> None:
         """Once `model` is built."""
         for path, layer in model.named_modules():
+            # vLLM rounds latent attention's copy of an unquantized weight to 4 bits, with its
+            # inputs. It took ours for one, since that is in bf16 until it has loaded.
+            is_absorbing = hasattr(layer, "is_aiter_triton_fp4_bmm_enabled")
+            if is_absorbing and layer.kv_b_proj in self.startup.linears:
+                layer.is_aiter_triton_fp4_bmm_enabled = False
             if layer not in self.startup.linears:
                 continue
             method = layer.quant_method

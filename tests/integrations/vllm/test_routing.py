@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.integrations.vllm import twins
+from tests.integrations.vllm import built, twins
 from tests.integrations.vllm.twins import (
     DEEPSEEK,
     MATCH,
@@ -51,6 +51,21 @@ def test_quantized_activations_do_not_distort_the_absorbed_weight(host, tmp_path
     weight = twin.model.layers[1].self_attn.kv_b_proj.weight
     torch.testing.assert_close(host.on_model(absorbed_keys)[0], weight.view(4, 64, 512)[:, :32])
     assert host.on_model(our_layers)[0]["1.self_attn.q_b_proj"] == "mxfp4"
+
+
+def pretend_aiter_has_its_fp4_product():
+    from vllm._aiter_ops import rocm_aiter_ops
+
+    rocm_aiter_ops.is_fp4bmm_enabled = lambda: True
+
+
+def test_the_absorbed_weight_is_not_rounded_again_where_aiter_is_on(host, tmp_path):
+    twin = save_model(tmp_path, **DEEPSEEK)
+    host.call(built.join_ranks, tmp_path / "store")
+    host.call(pretend_aiter_has_its_fp4_product)
+    keys = host.call(built.inspect, absorbed_keys, tmp_path, None, {"dtype": "bfloat16"})
+    weight = twin.model.layers[1].self_attn.kv_b_proj.weight
+    assert torch.equal(keys.float(), weight.view(4, 64, 512)[:, :32])
 
 
 def read_as_kimi_k3(config):
