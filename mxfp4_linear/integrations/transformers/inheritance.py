@@ -55,16 +55,23 @@ class Inheritance:
         """For a model that transformers loaded: from its folder, or from the Hub's cache."""
         name = model.name_or_path
         config: Any = Path(name, CONFIG)
-        try:
-            if name and not config.is_file():
-                revision = getattr(model.config, "_commit_hash", None)
+        if name and not config.is_file():
+            revision = getattr(model.config, "_commit_hash", None)
+            try:
                 config = try_to_load_from_cache(name, CONFIG, revision=revision)
-            if not name or not isinstance(config, str | Path):
-                return cls()
-            return cls.from_map(mapping.map_checkpoint(Checkpoint.open(Path(config).parent)))
-        except (OSError, ValueError) as error:
-            logger.warning("only the model is saved, and nothing else from %s: %s", name, error)
+            except ValueError:  # no name on the Hub, so a folder that is gone
+                config = None
+        if not name:
             return cls()
+        if not isinstance(config, str | Path):
+            logger.warning("only the model is saved, since its source %s is gone", name)
+            return cls()
+        folder = Path(config).parent
+        try:
+            return cls.from_map(mapping.map_checkpoint(Checkpoint.open(folder)))
+        except (OSError, ValueError) as error:
+            logger.warning("no tensors but the model's own are saved from %s: %s", name, error)
+            return cls(folder, module_files(folder))
 
     def attach(self, model: Any) -> None:
         vars(model)[_ATTRIBUTE] = self

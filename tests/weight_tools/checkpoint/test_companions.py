@@ -101,8 +101,18 @@ def test_pooling_folders_are_kept(source, tmp_path, way):
     assert files.items() <= contents(tmp_path / "dest").items()
 
 
+def test_pooling_folders_are_kept_from_a_source_whose_weights_we_do_not_read(source, tmp_path):
+    files = add_pooling(source)
+    torch.save(tensors_of(source), source / "pytorch_model.bin")
+    (source / "model.safetensors").unlink()
+    WITH_FOLDERS["quantize_model"](source, tmp_path / "dest")
+    assert files.items() <= contents(tmp_path / "dest").items()
+
+
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("spelling", ["{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale"])
+@pytest.mark.parametrize(
+    "spelling", ["{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "{0}_cache.scale"]
+)
 def test_the_caches_scales_are_kept(source, tmp_path, way, spelling):
     scales = {(i, of): torch.rand(()) for i in range(2) for of in "kv"}
     stored = {
