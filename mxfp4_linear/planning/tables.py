@@ -16,8 +16,7 @@ from mxfp4_linear.planning.problem import Evidence, Plan
 from weight_tools.codec import Activations
 
 TABLE_VARIABLE = "MXFP4_LINEAR_TABLE"
-# Version 2 added `experts`. A table without them is written as version 1, for older releases.
-FORMAT_VERSION, EXPERTS_VERSION = 1, 2
+FORMAT_VERSION = 2  # version 1 has no `experts`
 MAX_TABLE_BYTES = 16 << 20
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -86,7 +85,7 @@ class Table(BaseModel):
     @field_validator("format_version")
     @classmethod
     def _is_known(cls, version: int) -> int:
-        if version not in (FORMAT_VERSION, EXPERTS_VERSION):
+        if version not in (1, FORMAT_VERSION):
             raise ValueError(f"this release reads versions 1 and 2, not {version}")
         return version
 
@@ -104,8 +103,7 @@ class Table(BaseModel):
 
     def to_json(self) -> str:
         """One entry a line, so that changes to a table read well in a diff."""
-        version = EXPERTS_VERSION if self.experts else FORMAT_VERSION
-        versioned = self.model_copy(update={"format_version": version})
+        versioned = self.model_copy(update={"format_version": FORMAT_VERSION})
         text = versioned.model_dump_json(exclude={"entries", "experts"})[:-1]
         text += _section(
             "entries", sorted(self.entries, key=lambda e: (e.k, e.n, e.activations, e.m))
