@@ -74,6 +74,7 @@ class Contents:
     unquantized: Sequence[str]
     stock_can_load: bool = True  # whether plain transformers would get the same model
     kv_cache: dict[str, Any] | None = None
+    servers_skip_experts: bool = False  # as plain vLLM would, without a word
 
 
 class Scheme(ABC):

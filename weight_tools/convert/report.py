@@ -42,16 +42,20 @@ class Report(BaseModel):
         return max(measured, key=lambda layer: layer.error or 0, default=None)
 
 
-def stock_tools(model: ModelMap, contents: Contents, recipe: Recipe) -> tuple[str, str]:
+def stock_tools(contents: Contents, recipe: Recipe) -> tuple[str, str]:
     """Whether plain transformers, and plain vLLM, load the result."""
     kinds = {scheme.transform.kind for scheme in contents.layers.values() if scheme.transform}
     if "per_block" in kinds:
         reason = "No: per-block transforms load only in mxfp4-linear; stock tools refuse them"
         return reason, reason
-    if model.checkpoint.setting("model_type") == "gpt_oss" and recipe.format != "gpt-oss":
+    if contents.servers_skip_experts and recipe.format != "gpt-oss":
         reason = "No: stock tools read gpt-oss's experts only in its own format: --format gpt-oss"
         return reason, reason
     vllm = "Yes, without tensor parallelism or biases" if kinds else "Yes"
+    if recipe.format == "compressed-tensors" and any(
+        scheme.activations == "bf16" for scheme in contents.layers.values()
+    ):
+        vllm += ". On a GPU with FP4 cores it rounds activations to 4 bits too, which costs quality"
     if recipe.format == "compressed-tensors" and (kinds or not contents.stock_can_load):
         refusal = "stock transformers cannot run this checkpoint, and refuses it: use load_model"
         return f"No: {refusal}", vllm
@@ -61,7 +65,7 @@ def stock_tools(model: ModelMap, contents: Contents, recipe: Recipe) -> tuple[st
 
 def caveats(model: ModelMap, contents: Contents, recipe: Recipe) -> list[str]:
     """What the user should know before handing the result to another tool."""
-    answer, _, why_not = stock_tools(model, contents, recipe)[0].partition(": ")
+    answer, _, why_not = stock_tools(contents, recipe)[0].partition(": ")
     notes = [why_not] if answer == "No" else []
     for reason, count in Counter(model.ledger.dropped.values()).items():
         first = next(key for key, why in model.ledger.dropped.items() if why == reason)

@@ -27,7 +27,14 @@ from weight_tools.convert.recipe import Recipe
 from weight_tools.convert.report import Layer, Report, Unquantized, caveats, stock_tools
 from weight_tools.durable import write_whole
 from weight_tools.model.map import ModelMap
-from weight_tools.model.policy import Selection, policy_for, require_alike, require_coverage, select
+from weight_tools.model.policy import (
+    Selection,
+    policy_for,
+    require_alike,
+    require_coverage,
+    require_format,
+    select,
+)
 from weight_tools.progress import Progress, silent
 
 _SAMPLE_BYTES = 4096
@@ -78,7 +85,7 @@ def convert(
         shards = plan_shards(writer.jobs, max_shard_bytes)
         contents = model.contents(writer.schemes)
         record = job.record | job.provenance(contents)
-        card = model_card(files.folder, record, contents, stock_tools(model, contents, job.recipe))
+        card = model_card(files.folder, record, contents, stock_tools(contents, job.recipe))
         report = job.report(writer, destination.write_shards(shards, progress))
         copy_companions(companions, files.folder, destination.folder)
         (destination.folder / CARD).write_bytes(card)
@@ -96,6 +103,7 @@ class _Conversion:
         model.ledger.require_balance()
         self.selection = select(model, policy_for(model, recipe.ignore, for_writing=True))
         require_coverage(model, self.selection)
+        require_format(model, self.selection.chosen, recipe.format)
         if recipe.format == "gpt-oss":
             for name in [name for name in self.selection.chosen if not model.entries[name].expert]:
                 self.selection.keep(name, "gpt-oss's format holds only experts")

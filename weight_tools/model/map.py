@@ -87,7 +87,13 @@ class ModelMap:
             [name for name in dict.fromkeys([*names, *self.linear_paths]) if name not in packed],
             all(self.entries[name].stock_can_load for name in schemes),
             self.checkpoint.scheme.kv_cache,
+            self.needs_gpt_oss_format(schemes),
         )
+
+    def needs_gpt_oss_format(self, packed: Collection[str]) -> bool:
+        """Whether stock tools would find these entries in no other format."""
+        is_gpt_oss = self.checkpoint.setting("model_type") == "gpt_oss"
+        return is_gpt_oss and any(self.entries[name].expert for name in packed)
 
     def _require_every_quantized_tensor_read(self) -> None:
         read = {entry.matrix.stored.name for entry in self.entries.values()}

@@ -1,7 +1,7 @@
 """Which of a model's matrices go into MXFP4, and why the others do not."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from weight_tools.checkpoint.matrices import Matrix
@@ -119,6 +119,15 @@ def require_alike(model: ModelMap, schemes: Mapping[str, object]) -> None:
     for layer, parts in model.layers.items():
         if len({schemes.get(part.name) for part in parts}) > 1:
             raise parts_differ(layer)
+
+
+def require_format(model: ModelMap, packed: Collection[str], format: str) -> None:
+    """Quark's config has no place for a mark that would stop a server from misreading it."""
+    if format == "quark" and model.needs_gpt_oss_format(packed):
+        raise ValueError(
+            "plain vLLM would skip gpt-oss's experts in Quark's format: use the format gpt-oss "
+            "for stock tools, or the default for mxfp4-linear"
+        )
 
 
 def parts_differ(layer: str) -> ValueError:

@@ -29,7 +29,7 @@ from weight_tools.checkpoint.tensors import LazyTensor, StoredTensor
 from weight_tools.checkpoint.writer import OutputLayer, Writer
 from weight_tools.codec import BLOCK, MXFP4Tensor
 from weight_tools.model.entries import Entry
-from weight_tools.model.policy import parts_differ, require_alike
+from weight_tools.model.policy import parts_differ, require_alike, require_format
 from weight_tools.progress import silent
 
 _Packed = MXFP4Linear | Projection
@@ -76,6 +76,7 @@ def _plan(model: Any, format: str) -> tuple[Writer, Contents, Inheritance]:
     layers, rest = _contents(model, layout)
     if not layers:
         raise ValueError("the model has no MXFP4 layers to save: call quantize_model first")
+    require_format(layout, layers, format)
     inherited = Inheritance.of(model)
     writer = Writer(inherited.layers | layers, inherited.rest | rest, format)
     require_alike(layout, writer.schemes)

@@ -124,7 +124,7 @@ class MXFP4Config(QuantizationConfig):
 def _stock_config(quantization: dict[str, Any]) -> Any:
     """Refuses, before any download, a format that we would misread."""
     from weight_tools.checkpoint.formats import read_scheme
-    from weight_tools.checkpoint.formats.compressed_tensors import PLAIN_FORMAT
+    from weight_tools.checkpoint.formats.compressed_tensors import PLAIN_FORMAT, SERVER_GUARD
 
     scheme, config = read_scheme(quantization, {}), copy.deepcopy(quantization)
     # Only our layers take transforms. For the rest the checkpoint is a plain one.
@@ -133,6 +133,8 @@ def _stock_config(quantization: dict[str, Any]) -> Any:
         for section in config, *config["config_groups"].values():
             if (section.get("format") or "").startswith("mxfp4"):
                 section["format"] = PLAIN_FORMAT
+    for group in (config.get("config_groups") or {}).values():
+        (group.get("weights") or {}).pop(SERVER_GUARD, None)
     names = {"gpt-oss": "gpt_oss_mxfp4", "modelopt": "modelopt"}
     name = names.get(scheme.method) or config["quant_method"]
     return get_quantization_config(name).from_config(config)

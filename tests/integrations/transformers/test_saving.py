@@ -4,6 +4,7 @@ import torch
 from mxfp4_linear import load_model, quantize_model
 from mxfp4_linear.integrations.transformers import save_model
 from tests.checkpoints import config_of, convert, distance, save, tensors_of, tiny_model
+from weight_tools.convert import Recipe
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "gemma2", "gpt2", "mixtral", "gpt_oss", "llava"])
@@ -36,3 +37,12 @@ def test_a_checkpoint_is_never_overwritten(tmp_path):
     with pytest.raises(ValueError, match="already holds a checkpoint"):
         save_model(model, tmp_path)
     assert distance(load_model(tmp_path), model) == 0
+
+
+def test_gpt_oss_is_not_written_in_a_format_that_stock_vllm_would_misread(tmp_path):
+    source = save(model := tiny_model("gpt_oss"), tmp_path / "source")
+    with pytest.raises(ValueError, match="would skip gpt-oss's experts"):
+        convert(source, tmp_path / "dest", Recipe(format="quark"))
+    with pytest.raises(ValueError, match="would skip gpt-oss's experts"):
+        save_model(quantize_model(model), tmp_path / "dest", "quark")
+    assert not (tmp_path / "dest").exists()

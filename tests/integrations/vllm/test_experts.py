@@ -112,6 +112,18 @@ def test_gpt_oss_experts_match_transformers(host, tmp_path, form):
     )
 
 
+@pytest.mark.parametrize("way", ["convert", "save_pretrained"])
+def test_stock_vllm_refuses_gpt_oss_experts_that_it_would_skip(host, tmp_path, way):
+    model = tiny_model("gpt_oss", head_dim=32)
+    if way == "convert":
+        convert(checkpoints.save(model, tmp_path / "source"), tmp_path / "dest")
+    else:
+        quantize_model(model).save_pretrained(tmp_path / "dest")
+    host.call(built.join_ranks, tmp_path / "store")
+    with pytest.raises(ValueError, match="serve with --quantization mxfp4_linear"):
+        host.call(built.inspect, type, tmp_path / "dest", None, {"quantization": None})
+
+
 def test_an_option_hands_them_to_vllm(host, tmp_path):
     twin = save_model(tmp_path, layers=twins.DENSE_PROJECTIONS, **MOE)
     assert gap(host.start(tmp_path, {"experts": "vllm"}).run(decode), twin) < MATCH

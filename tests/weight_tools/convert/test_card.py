@@ -35,6 +35,7 @@ def test_the_card_and_the_config_say_what_it_is_and_name_no_path(source, tmp_pat
     }
     assert card.text.endswith("# Café {model}\n") and "--quantization mxfp4_linear" in card.text
     assert "as W4A16" in card.text and "| transformers without it | No" in card.text
+    assert "rounds activations to 4 bits too" in card.text
     record = config_of(tmp_path / "dest")["quantization_config"]["mxfp4_linear"]
     assert record["source"] == {"name": "someone/tiny", "revision": "c" * 40}
     assert record["version"] == importlib.metadata.version("mxfp4-linear")

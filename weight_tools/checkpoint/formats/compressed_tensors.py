@@ -27,6 +27,8 @@ PER_BLOCK_FORMAT = "mxfp4-per-block-transform-v1"
 # transformers validates a checkpoint's status, and prints a wrong one; vLLM does not read it. So
 # this stops the first where it would skip a transform or make up weights, and lets the second load.
 _GUARD = "compressed: use mxfp4_linear.load_model"
+# vLLM refuses, and prints, a key that it does not know in a group's `weights`.
+SERVER_GUARD = "serve with --quantization mxfp4_linear"
 HADAMARD_TENSOR = "v_input.weight"
 _BAKED_IN = ("weight_input", "weight_output")
 
@@ -159,6 +161,7 @@ def write_config(contents: Contents) -> dict[str, Any]:
     layers, ignore = contents.layers, list(contents.unquantized)
     per_block = any(s.transform and s.transform.kind == "per_block" for s in layers.values())
     stored_as = PER_BLOCK_FORMAT if per_block else PLAIN_FORMAT
+    guard = {SERVER_GUARD: True} if contents.servers_skip_experts else {}
 
     def targets(names: list[str]) -> list[str]:
         return ["Linear"] if len(names) == len(layers) else names
@@ -167,7 +170,7 @@ def write_config(contents: Contents) -> dict[str, Any]:
         {
             "format": stored_as,
             "targets": targets([name for name, s in layers.items() if s.activations == chosen]),
-            "weights": _numbers(4, dynamic=False),
+            "weights": _numbers(4, dynamic=False) | guard,
             "input_activations": {"mxfp4": _numbers(4), "mxfp8": _numbers(8)}.get(chosen),
             "output_activations": None,
         }
