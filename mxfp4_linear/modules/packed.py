@@ -1,6 +1,6 @@
 """What the layers share: buffers in a device's layout, which moves and loads must keep right."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -75,6 +75,7 @@ class PackedModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        refuse_adapter(self, prefix, state_dict)
         names = *self._weight_keys, *self._buffers
         stored = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
         missing = [prefix + key for key in self._weight_keys if key not in stored]
@@ -117,6 +118,17 @@ class PackedModule(nn.Module):
             own = bias.detach().to(self._packed_on).clone(memory_format=torch.contiguous_format)
             bias = nn.Parameter(own, requires_grad=False)
         self.register_parameter(name, bias)
+
+
+def refuse_adapter(module: nn.Module, prefix: str, keys: Iterable[str]) -> None:
+    """PEFT would pass over the `keys` that it has no place for, and load the rest of an adapter."""
+    own = (key.removeprefix(prefix) for key in keys if key.startswith(prefix))
+    if any("lora_" in key and key.partition(".")[0] not in module._modules for key in own):
+        what = "a layer's `weight`" if isinstance(module, nn.Linear) else "routed experts"
+        raise ValueError(
+            f"the adapter changes {what} ({prefix[:-1]}), which MXFP4 holds packed: merge it "
+            "into the unquantized model first, or put that module in the ignore list"
+        )
 
 
 def stored_activations(index: int) -> str:

@@ -1,6 +1,6 @@
 """Stacked experts, taken apart into one linear layer for each expert and projection."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mxfp4_linear.integrations.transformers import modules
+from mxfp4_linear.modules.packed import refuse_adapter
 from weight_tools.calibration import Visit
 from weight_tools.model.entries import EXPERT_PARTS
 
@@ -106,16 +107,6 @@ class Experts(nn.Module):
 
     def _experts(self) -> Iterator[nn.Module]:
         return (self.get_submodule(str(number)) for number in range(self.num_experts))
-
-
-def refuse_adapter(experts: nn.Module, prefix: str, keys: Iterable[str]) -> None:
-    """PEFT would pass over the `keys` that it has no place for, and load the rest of an adapter."""
-    own = (key.removeprefix(prefix) for key in keys if key.startswith(prefix))
-    if any("lora_" in key and key.partition(".")[0] not in experts._modules for key in own):
-        raise ValueError(
-            f"the adapter changes routed experts ({prefix[:-1]}), which take none in MXFP4: "
-            "merge it into the unquantized model first, or put the experts in the ignore list"
-        )
 
 
 def routing(

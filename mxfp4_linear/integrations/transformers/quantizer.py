@@ -6,7 +6,7 @@ itself. So two of transformers' functions are wrapped. Both pass any other model
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -19,9 +19,9 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfp4_linear.integrations.transformers import architecture, modules, saving
-from mxfp4_linear.integrations.transformers.experts import Experts, refuse_adapter
-from mxfp4_linear.integrations.transformers.routed import RoutedExperts
+from mxfp4_linear.integrations.transformers.experts import Experts
 from mxfp4_linear.integrations.transformers.skeleton import Skeleton
+from mxfp4_linear.modules.packed import PackedModule, refuse_adapter
 from weight_tools.checkpoint.scheme import declared_dtype
 from weight_tools.codec import BLOCK
 
@@ -152,6 +152,19 @@ def _taking_any_checkpoint(choose: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+def _require_whole_adapter(model: Any, unexpected: Collection[str]) -> None:
+    """`load_adapter` would only list what it has no place for."""
+    for path, module in model.named_modules():
+        if isinstance(module, Experts | PackedModule):
+            refuse_adapter(module, f"{path}.", unexpected)
+        is_replaced = hasattr(module, "original_module") and any(modules.packed_modules(module))
+        if is_replaced and any(key.startswith(f"{path}.") for key in unexpected):
+            raise ValueError(
+                f"the adapter's modules_to_save replace {path}, which MXFP4 holds packed: put "
+                "that module in the ignore list"
+            )
+
+
 def _reading_ourselves(load: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(load)
     def wrapped(
@@ -166,9 +179,7 @@ def _reading_ourselves(load: Callable[..., Any]) -> Callable[..., Any]:
         state = quantizer.read(model, load_config) if isinstance(quantizer, Quantizer) else None
         if state is None:
             result = load(model, state_dict, checkpoint_files, load_config, *more, **named)
-            for path, module in model.named_modules():  # `load_adapter` comes this way
-                if isinstance(module, Experts | RoutedExperts):
-                    refuse_adapter(module, f"{path}.", result[0].unexpected_keys)
+            _require_whole_adapter(model, result[0].unexpected_keys)
             return result
         outcome, offloaded = load(model, state, None, load_config, *more, **named)
         # The ledger has found a place for each of these, so transformers must find one too.

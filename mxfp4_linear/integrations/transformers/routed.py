@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mxfp4_linear import reference
 from mxfp4_linear.experts import MXFP4Experts
 from mxfp4_linear.integrations.transformers import modules
-from mxfp4_linear.integrations.transformers.experts import Experts, refuse_adapter, routing
+from mxfp4_linear.integrations.transformers.experts import Experts, routing
 from mxfp4_linear.integrations.transformers.modules import Piece
 from mxfp4_linear.linear import MXFP4Linear
 from mxfp4_linear.notices import warn_once
@@ -69,7 +69,6 @@ class RoutedExperts(MXFP4Experts):
             yield f"{number}.{self.parts[place]}", Projection(self, number, place)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        refuse_adapter(self, prefix, state_dict)
         if f"{prefix}0.down_proj.mxfp4_format" in state_dict:
             self._gather(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -72,6 +72,11 @@ def as_checkpoint(model: Any) -> dict[str, Tensor]:
 
 
 def _plan(model: Any, format: str) -> tuple[Writer, Contents, Inheritance]:
+    if any(hasattr(module, "adapter_layer_names") for module in model.modules()):
+        raise ValueError(
+            "the model holds a PEFT adapter, for which a checkpoint has no place: save the adapter "
+            "with the PEFT model's save_pretrained, and the base after its unload()"
+        )
     layout = map_model(model)
     layers, rest = _contents(model, layout)
     if not layers:

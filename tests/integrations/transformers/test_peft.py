@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from mxfp4_linear import MXFP4Linear, load_model, quantize_model
+from mxfp4_linear import MXFP4Linear, load_model, quantize_model, save_model
 from mxfp4_linear.tools.convert import convert
 from tests.checkpoints import TOKENS, distance, save, tiny_checkpoint, tiny_model, twin
 
@@ -109,3 +109,38 @@ def test_an_adapter_for_routed_experts_is_refused_and_not_loaded_in_part(tmp_pat
     for load in peft.PeftModel.from_pretrained, type(original).load_adapter:
         with pytest.raises(ValueError, match=r"routed experts \(.*layers\.0\.mlp\.experts\)"):
             load(load_model(source), str(adapter))
+
+
+def test_an_adapter_for_a_layers_weight_is_refused_and_not_loaded_in_part(tmp_path):
+    original = tiny_model(dtype=torch.float32)
+    source, adapter = save(original, tmp_path / "source"), tmp_path / "lora"
+    config = lora(["q_proj"], target_parameters=["o_proj.weight"])
+    peft.get_peft_model(original, config).save_pretrained(adapter)
+    for load in peft.PeftModel.from_pretrained, type(original).load_adapter:
+        with pytest.raises(ValueError, match=r"`weight` \(.*layers\.0\.self_attn\.o_proj\)"):
+            load(load_model(source), str(adapter))
+
+
+def test_the_base_is_saved_only_without_its_adapter(tmp_path, adapter):
+    original = tiny_model(dtype=torch.float32)
+    base = load_model(save(original, tmp_path / "source"))
+    model = peft.PeftModel.from_pretrained(base, adapter)
+    with pytest.raises(ValueError, match="holds a PEFT adapter"):
+        save_model(base, tmp_path / "dest")
+    save_model(model.unload(), tmp_path / "dest")
+    assert distance(load_model(tmp_path / "dest"), twin(original)) < 1e-4
+
+
+def test_an_adapter_that_replaces_a_layer_needs_it_ignored(tmp_path):
+    original = tiny_model(dtype=torch.float32)
+    source, base = save(original, tmp_path / "source"), twin(original, keep=["o_proj"])
+    trained = peft.get_peft_model(base, lora(["q_proj"], modules_to_save=["o_proj"]))
+    for name, parameter in trained.named_parameters():
+        parameter.data *= -1 if "modules_to_save" in name else 1
+    trained.save_pretrained(adapter := str(tmp_path / "lora"))
+    with pytest.raises(ValueError, match=r"replace .*layers\.0\.self_attn\.o_proj.*ignore list"):
+        load_model(source).load_adapter(adapter)
+    model = load_model(source, ignore=["o_proj"])
+    assert distance(model, trained) > 0.05
+    model.load_adapter(adapter)
+    assert distance(model, trained) < 1e-4
