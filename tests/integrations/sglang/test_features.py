@@ -42,7 +42,7 @@ def first_experts(x, ids, weights, model):
     return model.model.layers[0].mlp.experts(x, StandardTopKOutput(weights, ids, None))
 
 
-@pytest.mark.parametrize("form", ["bf16", "published"])
+@pytest.mark.parametrize("form", ["bf16", "published", "converted"])
 def test_gpt_oss_experts_match_transformers(inspect, tmp_path, form):
     """SGLang's attention for a CPU lacks gpt-oss's sinks, so its experts are called alone."""
     if form == "bf16":
@@ -50,6 +50,8 @@ def test_gpt_oss_experts_match_transformers(inspect, tmp_path, form):
         folder, twin = checkpoints.save(model, tmp_path / "source"), checkpoints.twin(model)
     else:
         folder, twin = checkpoints.gpt_oss_checkpoint(tmp_path / "source", head_dim=32)
+    if form == "converted":
+        checkpoints.convert(folder, folder := tmp_path / "dest")
     x, ids, weights = torch.randn(5, 64) * 8, torch.randint(4, (5, 2)), torch.rand(5, 2)
     found = inspect(partial(first_experts, x, ids, weights), folder)
     with torch.no_grad():

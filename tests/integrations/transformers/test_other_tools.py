@@ -119,7 +119,7 @@ def test_quarks_online_rotations(tmp_path, trained):
 
 @pytest.mark.parametrize(
     ("architecture", "recipe"),
-    [("llama", {"transform": "hadamard"}), ("granitemoe", {}), ("gpt2", {})],
+    [("llama", {"transform": "hadamard"}), ("granitemoe", {}), ("gpt2", {}), ("gpt_oss", {})],
 )
 def test_stock_transformers_refuses_what_it_would_get_wrong(tmp_path, architecture, recipe):
     source = tiny_checkpoint(tmp_path / "source", architecture)
