@@ -1,5 +1,7 @@
 """The operands with one exact answer, and what judges a kernel by them."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -42,6 +44,24 @@ def test_a_wrong_sum_with_the_residual_is_found():
         return probe.producer_fault(2, Plan("any"), "rms_norm", (BF16, BF16, None), lambda eps: run)
 
     assert (fault(0), fault(1)) == (None, "its sum with the residual is wrong")
+
+
+@pytest.mark.parametrize("k", [333, 640])
+def test_an_exact_layer_norm_passes_in_fp32(k):
+    probe = LinearProbe(Problem(37, 8, k, "bf16", "float32"), family_named("cpu"), CPU)
+
+    def fault(factor):
+        def run(eps, x, residual, norm_weight, norm_bias, summed, weight, out):
+            normed = (x - x.mean(1, keepdim=True)) * (x.var(1, False, True) + eps).rsqrt()
+            made = factor * normed * norm_weight + norm_bias
+            out[:] = reference.linear(made, reference_weight(weight))
+
+        operands = None, torch.float32, torch.float32
+        return probe.producer_fault(
+            37, Plan("any"), "layer_norm", operands, lambda eps: partial(run, eps)
+        )
+
+    assert fault(1) is None and "wrong" in fault(1 + 2**-20)
 
 
 def reference_weight(weight):

@@ -68,7 +68,9 @@ class LinearProbe:
         inputs, eps = self._producer_inputs(kind, *operands)
         x, other = inputs[0].chunk(2, 1) if kind == "silu_mul" else inputs[:2]
         assert x is not None
-        made, total = row_reference.map_rows(x, 1, kind, other, inputs[2], inputs[3], eps)
+        # These rows have a mean of 0, which torch's running mean misses in the last places.
+        exact = "rms_norm" if kind == "layer_norm" else kind
+        made, total = row_reference.map_rows(x, 1, exact, other, inputs[2], inputs[3], eps)
         rows = [t if t is None else repeated(t, m, self._device) for t in inputs[:2]]
         vectors = [moved(t, self._device) for t in inputs[2:]]
         summed = None if total is None else torch.empty_like(repeated(total, m, self._device))
