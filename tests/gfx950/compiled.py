@@ -8,6 +8,7 @@ import torch
 from mxfp4_linear import backends
 from mxfp4_linear.backends.packed import PackedWeight
 from mxfp4_linear.kernels.amd import layout, operands
+from mxfp4_linear.planning.amd.chips import ASM
 from mxfp4_linear.planning.devices import family_named
 from tests.gfx950.emulation import compiling
 from tests.gfx950.hazards import hazards
@@ -20,9 +21,10 @@ def compile_plan(arch, problem, plan, transform=None):
     x = torch.empty(1, 16, dtype=getattr(torch, problem.dtype))
     packed = torch.empty(1, 16, dtype=torch.uint8)
     bias = x[0] if problem.bias_dtype else None
+    out = x.new_empty(problem.m, problem.n) if plan.path == ASM else x  # whose runner views it
     with compiling(arch) as gpu:
         run = backends.backend_of(family_named(arch)).runner(problem, plan)
-        run(x, PackedWeight(packed, packed, bias, transform, None), x)
+        run(x, PackedWeight(packed, packed, bias, transform, None), out)
     return gpu.launches
 
 
