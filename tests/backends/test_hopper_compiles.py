@@ -100,9 +100,13 @@ def test_dequantizing_is_one_kernel(family, words):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((8, 8), torch.float32), ((16, 16), torch.float16), ((8, 32, 32), torch.bfloat16),
-     ((2, 128, 128), torch.float32)],
-)  # fmt: skip
+    [
+        ((8, 8), torch.float32),
+        ((16, 16), torch.float16),
+        ((8, 32, 32), torch.bfloat16),
+        ((2, 128, 128), torch.float32),
+    ],
+)
 def test_block_transform_uses_the_matrix_cores_from_16(shape, dtype):
     with compiling_for() as kernels:
         steps.transform(

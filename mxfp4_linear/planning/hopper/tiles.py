@@ -14,7 +14,7 @@ EXPANDING = Plan(EXPANDED, 128, 64, 256)  # its one plan: a program expands 64 r
 MULTIPROCESSORS = 132
 SHARED_BYTES = 227 * 1024
 REGISTERS = 65536
-LOADER_REGISTERS = 40
+LOADER_REGISTERS, _LEAST_REGISTERS = 40, 24
 BYTES_PER_WEIGHT = 17 / 32
 # What a kernel asks L2 for before it may start. More delays its own first loads.
 PREFETCH_BYTES = 4 << 20
@@ -118,12 +118,17 @@ def ring_registers(problem: Problem, plan: Plan, loading: int = 0) -> RingRegist
         # multiprocessor that ends early.
         return RingRegisters(128, 168, LOADER_REGISTERS)
     warpgroups, needed = plan.warps // 4, registers(problem, plan)
-    loading = loading or (24 if needed > 232 else LOADER_REGISTERS)
-    at_launch = ceil_div(warpgroups * (needed + 16) + loading, 8 * (warpgroups + 1)) * 8
+    at_launch = warpgroups * (needed + 16) + (loading or LOADER_REGISTERS)
+    at_launch = ceil_div(at_launch, 8 * (warpgroups + 1)) * 8
     at_launch = max(at_launch, layers(plan)[0] // 2 + 32)  # ptxas checks wgmma against this
-    at_launch = min(at_launch, REGISTERS // (128 * (warpgroups + 1)) // 8 * 8)
+    if plan.block_m * plan.block_n > 64 * 128:
+        at_launch += 24  # no second program fits anyway, and Triton 3.9 spills with fewer
+    most = REGISTERS // (128 * (warpgroups + 1)) // 8 * 8
+    loading = loading or (_LEAST_REGISTERS if at_launch > most else LOADER_REGISTERS)
+    at_launch = min(at_launch, most)
     multiplying = (at_launch * (warpgroups + 1) - loading) // warpgroups // 8 * 8
-    return RingRegisters(at_launch, multiplying, loading)
+    left = at_launch * (warpgroups + 1) - warpgroups * multiplying
+    return RingRegisters(at_launch, multiplying, left if loading == _LEAST_REGISTERS else loading)
 
 
 def resident_by_registers(problem: Problem, plan: Plan, loading: int = 0) -> int:
