@@ -69,32 +69,32 @@ class HopperBackend(Backend):
 def _gemm(problem: Problem, plan: Plan, starts_early: bool) -> steps.Gemm:
     """After a kernel of ours it starts early, and fetches weights while it waits.
 
-    After any other it has no wait, and prefetching would only delay its first loads.
+    After any other, a dependent launch takes up to 0.5 us longer, unless a sum of splits follows.
     """
     if plan.path == tiles.EXPANDED:
         return e4m3.expanding_gemm(problem, plan)
-    prefetch = tiles.prefetch(problem, plan) if starts_early else 0
+    start = {"prefetch": tiles.prefetch(problem, plan) if starts_early else 0}
+    start |= {"launch_pdl": True, "starts_early": starts_early or plan.split_k > 1}
     launch = {tiles.DECODE: _decode_gemm, tiles.STREAM: _streaming_gemm}.get(plan.path, _pipeline)
-    return steps.summing_splits(problem, plan, launch(problem, plan, prefetch), pdl=True)
+    return steps.summing_splits(problem, plan, launch(problem, plan, start), pdl=True)
 
 
-def _decode_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
+def _decode_gemm(problem: Problem, plan: Plan, start: dict[str, Any]) -> steps.Gemm:
     return Kernel(
         decode_kernel,
         (ceil_div(problem.m, plan.block_m), ceil_div(problem.n, plan.block_n) * plan.split_k),
         M=problem.m,
-        prefetch=prefetch,
+        **start,
         GRID=_grid(problem, plan),
         WIDTH=staged_width(problem),
         TERMS=bf16_terms(problem),
         BK=plan.block_k,
         AHEAD=tiles.first_wave(problem, plan),
         num_warps=plan.warps,
-        launch_pdl=True,
     )
 
 
-def _streaming_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
+def _streaming_gemm(problem: Problem, plan: Plan, start: dict[str, Any]) -> steps.Gemm:
     share_strips, step_tiles = plan.block_n // 16, tiles.step_width(plan) // 64
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
     x = _halves(problem, plan, plan.block_m)
@@ -111,13 +111,13 @@ def _streaming_gemm(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
         GRID=_grid(problem, plan),
         SHARES=tiles.shares(problem, plan),
         M=problem.m,
-        prefetch=prefetch,
+        **start,
         **_ring_options(problem, plan),
     )
     return lambda x, codes, scales, bias, y: kernel(x, codes, scales, codes, scales, bias, y)
 
 
-def _pipeline(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
+def _pipeline(problem: Problem, plan: Plan, start: dict[str, Any]) -> steps.Gemm:
     groups, is_fp8 = tiles.groups(plan), plan.path == tiles.FP8
     deal = dealing.deal(problem, plan, multiprocessors())
     kernel = Kernel(
@@ -127,7 +127,7 @@ def _pipeline(problem: Problem, plan: Plan, prefetch: int) -> steps.Gemm:
         M=problem.m,
         dealt=deal.tiles,
         dealers=deal.dealers,
-        prefetch=prefetch,
+        **start,
         GRID=_grid(problem, plan),
         TERMS=bf16_terms(problem),
         GROUPS=groups,
@@ -187,8 +187,7 @@ def _grid(problem: Problem, plan: Plan) -> Grid:
 def _ring_options(problem: Problem, plan: Plan) -> dict[str, Any]:
     at_launch, multiplying, loading = tiles.ring_registers(problem, plan)
     registers = {"REGISTERS": multiplying, "LOADER_REGISTERS": loading}
-    launch = {"num_warps": 4, "maxnreg": at_launch, "launch_pdl": True}
-    return {"STAGES": plan.stages, **registers, **launch}
+    return {"STAGES": plan.stages, **registers, "num_warps": 4, "maxnreg": at_launch}
 
 
 BACKEND = HopperBackend()

@@ -21,6 +21,7 @@ class Kernel:
     The first call goes through Triton's JIT. Later ones skip its argument analysis, so their
     arguments must have the same types, alignment and device. Constants come last in the signature.
     The first parameters may be TMA descriptors: each has a tiling, and is given as its tensor.
+    With `starts_early=False`, later calls of a kernel that has `launch_pdl` may go without it.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Kernel:
     ) -> None:
         self.function, self.tilings, self.keywords = function, tilings, constants_and_options
         self.grid = (*grid, 1, 1)[:3]
+        self.starts_early = self.keywords.pop("starts_early", True)
         self._constants = [self.keywords[n] for n in function.arg_names if n in self.keywords]
         self._launch: shortcuts.Launcher | None = None
 
@@ -56,7 +58,7 @@ class Kernel:
 
     def _launcher(self, compiled: Any) -> shortcuts.Launcher:
         if shortcuts.is_tested(triton):
-            return shortcuts.direct_launcher(compiled, self.grid, self.tilings)
+            return shortcuts.direct_launcher(compiled, self.grid, self.tilings, self.starts_early)
         launch = compiled[self.grid]
         return lambda *arguments: launch(*self._described(arguments))
 

@@ -72,7 +72,9 @@ def multiply_e4m3(
     )
 
 
-def direct_launcher(compiled: Any, grid: tuple[int, ...], tilings: Sequence[Tiling]) -> Launcher:
+def direct_launcher(
+    compiled: Any, grid: tuple[int, ...], tilings: Sequence[Tiling], starts_early: bool
+) -> Launcher:
     """`compiled[grid]` without Triton's launch hooks. Tensors stand for its TMA descriptors.
 
     Triton would encode each descriptor anew on every launch, which takes longer than the launch.
@@ -85,7 +87,9 @@ def direct_launcher(compiled: Any, grid: tuple[int, ...], tilings: Sequence[Tili
     if tilings:
         pairs = zip(tilings, compiled.metadata.tensordesc_meta, strict=True)
         encoders = [_encoder(tiling, json.dumps(settings)) for tiling, settings in pairs]
-        run = _encoded_launcher(compiled, tuple(len(tiling.shape) for tiling in tilings))
+    if tilings or not starts_early:
+        ranks = tuple(len(tiling.shape) for tiling in tilings)
+        run = _encoded_launcher(compiled, ranks, starts_early)
     settings = compiled.function, compiled.packed_metadata, None, None, None
 
     def launch(*arguments: Any) -> None:
@@ -113,7 +117,7 @@ def hash_callees_first(function: Any, callers: tuple[str, ...] = ()) -> None:
 
 
 @functools.cache
-def _encoded_launcher(compiled: Any, ranks: tuple[int, ...]) -> Any:
+def _encoded_launcher(compiled: Any, ranks: tuple[int, ...], starts_early: bool) -> Any:
     """Triton's launcher for descriptors that are encoded already. Every M of a kernel shares it."""
     import triton
 
@@ -122,7 +126,7 @@ def _encoded_launcher(compiled: Any, ranks: tuple[int, ...]) -> Any:
     others = [*compiled.src.signature.values()][len(ranks) :]
     return triton.runtime.driver.active.launcher_cls(
         SimpleNamespace(signature=dict(enumerate([*encoded, *others]))),
-        compiled.metadata._replace(tensordesc_meta=None),
+        compiled.metadata._replace(tensordesc_meta=None, launch_pdl=starts_early),
     )
 
 

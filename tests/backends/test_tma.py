@@ -77,23 +77,29 @@ def compare_launches(library):
     problem, backend = Problem(7, 4400, 1024), backend_of(devices.family_named("sm90"))
     x, other_x, bias, out = (torch.empty(8, dtype=torch.bfloat16) for _ in range(4))
     codes, scales = (torch.empty(8, dtype=torch.int32) for _ in range(2))
-    rest = PackedWeight(codes, scales, bias, None, None), out
+    rest = codes, scales, bias, out
     for path in hopper.DECODE, hopper.STREAM, hopper.PIPELINE:
         tile = next(tile for tile in hopper.TILES if tile.path == path)
         plan = replace(tile, stages=hopper.STAGES[path][0])
-        run = backend.runner(problem, plan)
+        run = backend.feed(problem, plan).gemm
         by_triton, _ = driver.record(run, (x, *rest))
         descriptors = 0 if path == hopper.DECODE else 3  # encoded by our first launch alone
         assert driver.record(run, (x, *rest)) == (by_triton, descriptors)
         assert driver.record(run, (x, *rest)) == (by_triton, 0)
         moved, encoded = driver.record(run, (other_x, *rest))
         assert moved != by_triton and encoded == (path != hopper.DECODE)
-        assert moved == driver.record(backend.runner(problem, plan), (other_x, *rest))[0]
+        assert moved == driver.record(backend.feed(problem, plan).gemm, (other_x, *rest))[0]
         driver.stream += 8
         elsewhere, _ = driver.record(run, (x, *rest))
-        assert by_triton != elsewhere == driver.record(backend.runner(problem, plan), (x, *rest))[0]
+        assert (
+            by_triton != elsewhere == driver.record(backend.feed(problem, plan).gemm, (x, *rest))[0]
+        )
+        alone = backend.runner(problem, plan)
+        operands = x, PackedWeight(codes, scales, bias, None, None), out
+        with_pdl, without = (driver.record(alone, operands)[0] for _ in range(2))
+        assert with_pdl != without
         with patch.dict(shortcuts.TESTED, triton=()):  # the public route encodes every time
-            run = backend.runner(problem, plan)
+            run = backend.feed(problem, plan).gemm
             for _ in range(3):
                 assert driver.record(run, (x, *rest)) == (elsewhere, descriptors)
 
