@@ -158,6 +158,11 @@ def scale_values(scales: Tensor) -> Tensor:
     return scales.to(torch.uint8).view(torch.float8_e8m0fnu).float()
 
 
+def nonzero_blocks(codes: Tensor) -> Tensor:
+    """Whether each block of packed codes holds anything but zeros, of either sign."""
+    return (codes & 0x77).unflatten(-1, (-1, BLOCK // 2)).amax(-1) > 0
+
+
 def require_weight_shape(n: int, k: int) -> None:
     if not (1 <= n <= MAX_FEATURES and 1 <= k <= MAX_FEATURES and n * k <= MAX_WEIGHTS):
         raise ValueError(

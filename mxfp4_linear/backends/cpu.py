@@ -16,7 +16,7 @@ from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.cpu import NATIVE
 from mxfp4_linear.planning.experts_problem import ExpertsPlan, ExpertsProblem
 from mxfp4_linear.reference.nonlinearity import gate_first
-from weight_tools.codec import BLOCK, NAN_SCALE, MXFP4Tensor, dequantize
+from weight_tools.codec import NAN_SCALE, MXFP4Tensor, dequantize, nonzero_blocks
 from weight_tools.layouts import cpu as layout
 from weight_tools.layouts.plain import round_up
 
@@ -84,10 +84,8 @@ def _has_extreme_scales(q: MXFP4Tensor) -> bool:
     stacks = (t if t.dim() == 3 else t[None] for t in (q.codes, q.scales))
     for codes, scales in zip(*stacks, strict=True):
         extreme = (scales < native.MIN_UNIT_SCALE) | (scales > native.MAX_UNIT_SCALE)
-        if extreme.any():
-            magnitudes = (codes & 0x77).unflatten(-1, (-1, BLOCK // 2)).amax(-1)
-            if (extreme & (magnitudes > 0) | (scales == NAN_SCALE)).any():
-                return True
+        if extreme.any() and (extreme & nonzero_blocks(codes) | (scales == NAN_SCALE)).any():
+            return True
     return False
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from mxfp4_linear.backends import rows, shortcuts, steps
 from mxfp4_linear.backends.base import Feed
 from mxfp4_linear.backends.launch import Kernel, is_compiling_only
-from mxfp4_linear.backends.memory import allocator
+from mxfp4_linear.backends.memory import aligned, allocator
 from mxfp4_linear.kernels.hopper.expand import expand_kernel
 from mxfp4_linear.planning import Plan, Problem
 from mxfp4_linear.planning.problem import ceil_div
@@ -55,8 +55,7 @@ def expanding_gemm(problem: Problem, plan: Plan) -> steps.Gemm:
         words, row_scales = new_words(y), new_scales(y)
         expand(codes, scales, words, row_scales)
         if not is_compiling_only():
-            if bias is not None and bias.data_ptr() % 16:
-                bias = bias.clone()  # cuBLAS reads it in aligned pieces
+            bias = None if bias is None else aligned(bias)  # cuBLAS assumes it of the bias too
             w = words.view(torch.float8_e4m3fn).T, row_scales
             shortcuts.multiply_e4m3((x[0][:m], x[1][:m, None]), w, bias, y.view(m, n))
 

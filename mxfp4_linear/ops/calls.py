@@ -45,13 +45,6 @@ def like(signature: Signature | None) -> Tensor | None:
     return torch.empty(signature[0], dtype=signature[1], device="meta")
 
 
-def aligned(tensor: Tensor) -> Tensor:
-    """Contiguous and on a 16-byte boundary, as kernels assume."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
 def autocast(x: Tensor) -> Tensor:
     """`x` as nn.Linear would take it under torch.autocast."""
     kind = x.device.type

@@ -11,7 +11,7 @@ from torch import Tensor
 from mxfp4_linear import backends
 from mxfp4_linear.backends import packed
 from mxfp4_linear.backends.base import ExpertsRunner
-from mxfp4_linear.backends.memory import allocator
+from mxfp4_linear.backends.memory import aligned, allocator
 from mxfp4_linear.backends.packed import LayerSpec, PackedExperts, Route, Signature
 from mxfp4_linear.backends.shortcuts import is_unobserved
 from mxfp4_linear.ops import calls, gradients
@@ -173,7 +173,7 @@ def _prepare(
             with torch.cuda.device(gpu):
                 return forward(x, route, packed_experts)
         y = new_output(x)
-        run(calls.aligned(x), _as_kernels_take(route), packed_experts, y)
+        run(aligned(x), _as_kernels_take(route), packed_experts, y)
         return y
 
     return forward
@@ -183,13 +183,13 @@ def _as_kernels_take(route: Route) -> Route:
     ids, weights, expert_map = route
     return Route(
         _aligned_indices(ids),
-        calls.aligned(weights if weights.dtype in _FLOAT_DTYPES else weights.float()),
+        aligned(weights if weights.dtype in _FLOAT_DTYPES else weights.float()),
         None if expert_map is None else _aligned_indices(expert_map),
     )
 
 
 def _aligned_indices(indices: Tensor) -> Tensor:
-    return calls.aligned(indices if indices.dtype in _INDEX_DTYPES else indices.long())
+    return aligned(indices if indices.dtype in _INDEX_DTYPES else indices.long())
 
 
 def _runner(problem: ExpertsProblem, family: devices.Family) -> ExpertsRunner:

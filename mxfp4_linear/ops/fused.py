@@ -16,6 +16,7 @@ from torch import Tensor
 from mxfp4_linear import backends, planning
 from mxfp4_linear.backends import packed, withheld
 from mxfp4_linear.backends.base import Runner
+from mxfp4_linear.backends.memory import aligned
 from mxfp4_linear.backends.packed import LayerSpec, PackedWeight, Signature
 from mxfp4_linear.backends.probes.linear import LinearProbe
 from mxfp4_linear.ops import calls, rows
@@ -92,7 +93,7 @@ def _run(
             made, total = map_rows(x, x.dim() - 1, producer, other, norm_weight, norm_bias, eps)
             return linear_op.linear(made, weight), x.new_empty(0) if total is None else total
         y, summed = _outputs(x, residual, spec.n)
-        inputs = [t if t is None else calls.aligned(t) for t in (x.reshape(m, -1), *norm_operands)]
+        inputs = [t if t is None else aligned(t) for t in (x.reshape(m, -1), *norm_operands)]
         run(*inputs, None if residual is None else summed, weight, y.view(m, spec.n))
         return y, summed
 

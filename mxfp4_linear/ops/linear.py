@@ -12,7 +12,7 @@ from torch import Tensor
 from mxfp4_linear import backends, planning
 from mxfp4_linear.backends import packed, withheld
 from mxfp4_linear.backends.base import Runner
-from mxfp4_linear.backends.memory import allocator
+from mxfp4_linear.backends.memory import aligned, allocator
 from mxfp4_linear.backends.packed import LayerSpec, PackedWeight, Signature
 from mxfp4_linear.backends.shortcuts import is_unobserved
 from mxfp4_linear.ops import calls, gradients
@@ -134,7 +134,7 @@ def _prepare(
             with torch.cuda.device(gpu):
                 return forward(x, weight)
         y = new_output(x)
-        run(calls.aligned(x), weight, y)
+        run(aligned(x), weight, y)
         return y
 
     return forward

@@ -80,7 +80,6 @@ def test_an_entry_that_cannot_run_is_ignored_with_a_warning(table_with, notices)
     assert experts.choose(QWEN, H100).source == "model" and "ignoring" in notices.text
 
 
-def test_a_table_is_written_as_it_was_under_the_present_version():
+def test_a_table_is_written_as_it_was():
     path = tables.SHIPPED / "sm90.json"
-    expected = path.read_text().replace('"format_version":1', '"format_version":2')
-    assert tables.read_table(path).to_json() == expected
+    assert tables.read_table(path).to_json() == path.read_text()

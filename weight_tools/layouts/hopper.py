@@ -15,7 +15,7 @@ its rows' largest exponents. It fills whole rows, so that a stack of matrices is
 import torch
 from torch import Tensor
 
-from weight_tools.codec import BLOCK, NAN_SCALE, MXFP4Tensor
+from weight_tools.codec import NAN_SCALE, MXFP4Tensor, nonzero_blocks
 from weight_tools.layouts import plain
 
 TILE_ROWS, TILE_COLUMNS = 16, 64
@@ -65,7 +65,7 @@ def decodes_exactly(q: MXFP4Tensor) -> bool:
     excess = _excess(q.scales)
     if not excess.any():
         return True
-    return not ((q.scales == NAN_SCALE) | (_is_nonzero(q.codes) & (q.scales < excess))).any()
+    return not ((q.scales == NAN_SCALE) | (nonzero_blocks(q.codes) & (q.scales < excess))).any()
 
 
 def fits_e4m3(scales: Tensor, n: int) -> bool:
@@ -83,7 +83,7 @@ def _trailer(codes: Tensor, scales: Tensor, excess: Tensor, rows: int) -> Tensor
     """From row-major `codes` and `scales` of whole tiles."""
     tops = scales.amax(-1, keepdim=True)
     is_lost = (tops - scales > _LARGEST_E4M3_DROP) | (tops < _LEAST_E4M3_SCALE)
-    is_wide = (is_lost & _is_nonzero(codes)).any(-1, keepdim=True) | (excess > 0)
+    is_wide = (is_lost & nonzero_blocks(codes)).any(-1, keepdim=True) | (excess > 0)
     tops = (tops + CARRIED_EXPONENT).masked_fill(is_wide, WIDE_ROW)
     # (strip, group, row half, block), as in a word of scales
     tops = tops.unflatten(-2, (-1, 2, 8)).transpose(-2, -3).repeat_interleave(2, dim=-1)
@@ -91,11 +91,6 @@ def _trailer(codes: Tensor, scales: Tensor, excess: Tensor, rows: int) -> Tensor
     words = torch.cat((excess[..., 0].int().expand(*words.shape[:-1], 8), words), dim=-1)
     padding = rows * 4 * scales.shape[-1] - words.shape[-1]
     return torch.nn.functional.pad(words, (0, padding)).unflatten(-1, (rows, -1))
-
-
-def _is_nonzero(codes: Tensor) -> Tensor:
-    """Of each block."""
-    return (codes & 0x77).unflatten(-1, (-1, BLOCK // 2)).amax(-1) > 0
 
 
 def _excess(scales: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from mxfp4_linear.kernels.hopper.e4m3 import decode_step, load_tops, row_scales
 from mxfp4_linear.kernels.hopper.registers import code_layout, scale_layout
+from mxfp4_linear.kernels.hopper.weights import strips_of
 from mxfp4_linear.kernels.overlap import wait_for_previous_kernel
 
 
@@ -12,7 +13,7 @@ from mxfp4_linear.kernels.overlap import wait_for_previous_kernel
 def _load_step(base_ptr, tile_n, step, N: gl.constexpr, K: gl.constexpr, TILE_WORDS: gl.constexpr):
     LAYOUT: gl.constexpr = code_layout(4) if TILE_WORDS == 128 else scale_layout(4, 16, 4)
     ROW_WORDS: gl.constexpr = (K + 63) // 64 * TILE_WORDS
-    strips = gl.minimum(tile_n * 4 + gl.arange(0, 4, gl.SliceLayout(1, LAYOUT)), (N - 1) // 16)
+    strips = strips_of(tile_n, gl.arange(0, 4, gl.SliceLayout(1, LAYOUT)), N, 64)
     words = 2 * step * TILE_WORDS + gl.arange(0, 2 * TILE_WORDS, gl.SliceLayout(0, LAYOUT))[None, :]
     return gl.load(base_ptr + strips[:, None] * ROW_WORDS + words, words < ROW_WORDS, 0)
 

@@ -96,7 +96,7 @@ def _multiply(pointers, out, xs, rings, rooms, M, deal, GRID: gl.constexpr, JOB:
             sums, place = multiply_e4m3(xs, rings, place, steps, tops, GROUP)
         corner = tile_m * GRID.block_m, strip * 16, part
         if PARTS > 1:
-            sums = join_parts(sums, rooms, JOB, GROUPS)
+            sums = join_parts(sums, rooms, JOB, GROUPS, PARTS)
         if JOB >= GROUPS:
             pass  # its sums have gone to the first part's warpgroup
         elif scratch_ptr is None:

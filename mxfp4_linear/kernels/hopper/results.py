@@ -80,6 +80,7 @@ def _store(out_ptr, acc, corner, first_own_token, M, N: gl.constexpr):
     features = first_feature + gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
     columns = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))
     tokens = tokens_of(first_token, columns, M)[None, :]
+    # Not `store_tile`: hiding repeated tokens in its indices makes the tallest tile spill.
     is_own = (tokens >= first_own_token) & (tokens < M) & (features < N)
     gl.store(out_ptr + (part * M + tokens) * N + features, y, is_own)
 

@@ -58,12 +58,11 @@ def sums_room(x_ring, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def join_parts(sums, rooms, JOB: gl.constexpr, GROUPS: gl.constexpr):
+def join_parts(sums, rooms, JOB: gl.constexpr, GROUPS: gl.constexpr, PARTS: gl.constexpr):
     """The first part's warpgroup gets the sums of all.
 
     It has read them before its next turn, and so before the others can have new ones.
     """
-    PARTS: gl.constexpr = rooms[0].shape[0] // GROUPS + 1
     if JOB >= GROUPS:
         for layer in gl.static_range(len(sums)):
             rooms[layer].index(JOB - GROUPS).store(flat(sums[layer]))

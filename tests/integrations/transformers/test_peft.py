@@ -100,25 +100,25 @@ def test_an_adapters_folder_is_named_as_one(tmp_path, adapter):
         convert(adapter, tmp_path / "dest")
 
 
+def assert_both_loaders_refuse(folder, original, parameter, message):
+    source, adapter = save(original, folder / "source"), folder / "lora"
+    config = lora(["q_proj"], target_parameters=[parameter])
+    peft.get_peft_model(original, config).save_pretrained(adapter)
+    for load in peft.PeftModel.from_pretrained, type(original).load_adapter:
+        with pytest.raises(ValueError, match=message):
+            load(load_model(source), str(adapter))
+
+
 @pytest.mark.parametrize("function", ["silu", "mish"])  # as one module, and one by one
 def test_an_adapter_for_routed_experts_is_refused_and_not_loaded_in_part(tmp_path, function):
     original = tiny_model("mixtral", torch.float32, hidden_act=function)
-    source, adapter = save(original, tmp_path / "source"), tmp_path / "lora"
-    config = lora(["q_proj"], target_parameters=["experts.down_proj"])
-    peft.get_peft_model(original, config).save_pretrained(adapter)
-    for load in peft.PeftModel.from_pretrained, type(original).load_adapter:
-        with pytest.raises(ValueError, match=r"routed experts \(.*layers\.0\.mlp\.experts\)"):
-            load(load_model(source), str(adapter))
+    message = r"routed experts \(.*layers\.0\.mlp\.experts\)"
+    assert_both_loaders_refuse(tmp_path, original, "experts.down_proj", message)
 
 
 def test_an_adapter_for_a_layers_weight_is_refused_and_not_loaded_in_part(tmp_path):
-    original = tiny_model(dtype=torch.float32)
-    source, adapter = save(original, tmp_path / "source"), tmp_path / "lora"
-    config = lora(["q_proj"], target_parameters=["o_proj.weight"])
-    peft.get_peft_model(original, config).save_pretrained(adapter)
-    for load in peft.PeftModel.from_pretrained, type(original).load_adapter:
-        with pytest.raises(ValueError, match=r"`weight` \(.*layers\.0\.self_attn\.o_proj\)"):
-            load(load_model(source), str(adapter))
+    message = r"`weight` \(.*layers\.0\.self_attn\.o_proj\)"
+    assert_both_loaders_refuse(tmp_path, tiny_model(dtype=torch.float32), "o_proj.weight", message)
 
 
 def test_the_base_is_saved_only_without_its_adapter(tmp_path, adapter):
