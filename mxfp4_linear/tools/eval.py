@@ -93,15 +93,7 @@ def evaluate(
         source, reference = checkpoint, model
     if source and source.setting("vocab_size") != checkpoint.setting("vocab_size"):
         raise ValueError("the model and the reference have different vocabularies: name its source")
-    # On a GPU, only 16-bit inputs take the kernels that serve.
-    dtype = torch.float32 if target.type == "cpu" else torch.bfloat16
-    layout, choices = map_checkpoint(checkpoint), Choices(activations, rule, transform)
-    treatment = assembly.fitted_treatment(layout, choices, True, target, progress)
-    filler = Filler(assembly.choose_layers(layout), treatment, rule)
-    models = [StreamedModel(layout, filler, dtype, target)]
-    if source:
-        dense = Filler((), Treatment("bf16", False, "none"), rule)
-        models.append(StreamedModel(map_checkpoint(source), dense, dtype, target))
+    models = _streamed(checkpoint, source, Choices(activations, rule, transform), target, progress)
     comparison = _Comparison(models, progress)
     comparison.run(passages)
     counts = torch.tensor([passage.scored.sum() for passage in passages], dtype=torch.float64)
@@ -124,6 +116,28 @@ def evaluate(
         data_sha256=provenance.digest([passage.tokens.tolist() for passage in passages]),
         version=provenance.version(),
     )
+
+
+def _streamed(
+    checkpoint: Checkpoint,
+    source: Checkpoint | None,
+    choices: Choices,
+    device: torch.device,
+    progress: Progress,
+) -> list[StreamedModel]:
+    """The quantized model, and its reference if it has one."""
+    # On a GPU, only 16-bit inputs take the kernels that serve.
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    layout = map_checkpoint(checkpoint)
+    treatment = assembly.fitted_treatment(layout, choices, True, device, progress)
+    filler = Filler(assembly.choose_layers(layout), treatment, choices.rule)
+    model = StreamedModel(layout, filler, dtype, device)
+    if source is None:
+        return [model]
+    dense = Filler((), Treatment("bf16", False, "none"), choices.rule)
+    if source is checkpoint and (sharing := model.with_blocks_from(dense)) is not None:
+        return [model, sharing]
+    return [model, StreamedModel(map_checkpoint(source), dense, dtype, device)]
 
 
 class _Comparison:

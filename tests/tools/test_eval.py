@@ -121,3 +121,11 @@ def test_a_block_at_a_time_gives_the_whole_models_figures(
     assert result.perplexity_ratio == pytest.approx(ratio, rel=1e-4) != 1
     paired = ratio * (got - want).std().item() / 3**0.5
     assert result.perplexity_ratio_se == pytest.approx(paired, rel=1e-2)
+
+
+def test_a_model_that_is_held_whole_is_compared_with_its_source(source, text, monkeypatch, notices):
+    options = {"activations": "bf16", "windows": 2, "window_size": 32, "device": "cpu"}
+    streamed = evaluate(source, text, **options)
+    monkeypatch.setattr("mxfp4_linear.integrations.transformers.layered.obstacle", lambda _: "so")
+    assert evaluate(source, text, **options).kl == pytest.approx(streamed.kl, rel=1e-4) != 0
+    assert "the whole model is held in memory: so" in notices.text

@@ -1,5 +1,6 @@
 """Predicts tokens with only one block's weights in memory, so that a model of any depth fits."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator
@@ -58,6 +59,14 @@ class StreamedModel:
 
     def __len__(self) -> int:
         return len(self._blocks)
+
+    def with_blocks_from(self, filler: Filler) -> "StreamedModel | None":
+        """A model that shares this one's embedding and head. None if it holds quantized layers."""
+        if any(modules.packed_modules(self._model)):
+            return None
+        other = copy.copy(self)
+        other._filler, other.activations = filler, set()
+        return other
 
     def run(self, tokens: Tensor, observe: Observer) -> Callable[[int], Tensor]:
         """Take windows through the blocks. Returns what gives the logits of each, by its number."""
