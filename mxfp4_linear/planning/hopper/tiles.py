@@ -154,8 +154,7 @@ def first_wave(problem: Problem, plan: Plan) -> int:
 def prefetch(problem: Problem, plan: Plan) -> int:
     """How many tiles of each strip those programs ask L2 for."""
     if plan.path == STREAM:
-        # Twice the others' bytes: each starts as one of the kernel before ends, and waits longer.
-        rows = problem.n * min(programs(problem, plan), MULTIPROCESSORS) / shares(problem, plan) / 2
+        rows = problem.n * min(programs(problem, plan), MULTIPROCESSORS) / shares(problem, plan)
     else:
         readers = ceil_div(problem.n, plan.block_n) * plan.split_k
         rows = plan.block_n * min(readers, first_wave(problem, plan))
