@@ -47,6 +47,10 @@ class Backend(ABC):
         """Why these kernels would be inexact on `q`, which then takes the portable kernel."""
         return None
 
+    def slowdown(self, q: MXFP4Tensor) -> str | None:
+        """Why these kernels may be slower on `q` than on other weights of its shape."""
+        return None
+
     def unfit_path(self, scales: Tensor, spec: LayerSpec) -> tuple[str, str] | None:
         """A path that would be inexact on a weight with these packed scales, and why."""
         return None

@@ -24,15 +24,11 @@ _SLOW_TILE_WEIGHTS = 1 << 20
 
 
 class CpuBackend(Backend):
-    def refusal(self, q: MXFP4Tensor) -> None:
-        """The native kernel is exact on every weight, but slower on some."""
-        if not _unavailable(torch.backends.cpu.get_cpu_capability()) and _has_extreme_scales(q):
-            n, k = q.shape[-2:]
-            warn_once(
-                f"a weight of N={n}, K={k} may take a slower path on the CPU: it has a scale byte "
-                f"outside {native.MIN_UNIT_SCALE} to {native.MAX_UNIT_SCALE}, on a block that is "
-                "not all zeros"
-            )
+    def slowdown(self, q: MXFP4Tensor) -> str | None:
+        if _unavailable(torch.backends.cpu.get_cpu_capability()) or not _has_extreme_scales(q):
+            return None
+        bounds = f"{native.MIN_UNIT_SCALE} to {native.MAX_UNIT_SCALE}"
+        return f"it has a scale byte outside {bounds}, on a block that is not all zeros"
 
     def unavailable(self, device: torch.device, activations: str) -> frozenset[str]:
         return _unavailable(torch.backends.cpu.get_cpu_capability())

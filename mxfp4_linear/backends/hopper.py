@@ -1,6 +1,6 @@
 """NVIDIA Hopper: weights are decoded in registers, on their way to the tensor cores."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,6 +66,11 @@ class HopperBackend(Backend):
         return steps.bf16_feed(problem, gemm, pdl=True)
 
 
+class _Start(NamedTuple):
+    is_early: bool
+    prefetch: int  # tiles of each strip
+
+
 def _gemm(problem: Problem, plan: Plan, starts_early: bool) -> steps.Gemm:
     """After a kernel of ours it starts early, and fetches weights while it waits.
 
@@ -73,18 +78,21 @@ def _gemm(problem: Problem, plan: Plan, starts_early: bool) -> steps.Gemm:
     """
     if plan.path == tiles.EXPANDED:
         return e4m3.expanding_gemm(problem, plan)
-    start = {"prefetch": tiles.prefetch(problem, plan) if starts_early else 0}
-    start |= {"launch_pdl": True, "starts_early": starts_early or plan.split_k > 1}
+    prefetch = tiles.prefetch(problem, plan) if starts_early else 0
+    start = _Start(starts_early or plan.split_k > 1, prefetch)
     launch = {tiles.DECODE: _decode_gemm, tiles.STREAM: _streaming_gemm}.get(plan.path, _pipeline)
     return steps.summing_splits(problem, plan, launch(problem, plan, start), pdl=True)
 
 
-def _decode_gemm(problem: Problem, plan: Plan, start: dict[str, Any]) -> steps.Gemm:
+def _decode_gemm(problem: Problem, plan: Plan, start: _Start) -> steps.Gemm:
     return Kernel(
         decode_kernel,
         (ceil_div(problem.m, plan.block_m), ceil_div(problem.n, plan.block_n) * plan.split_k),
+        (),
+        start.is_early,
         M=problem.m,
-        **start,
+        prefetch=start.prefetch,
+        launch_pdl=True,
         GRID=_grid(problem, plan),
         WIDTH=staged_width(problem),
         TERMS=bf16_terms(problem),
@@ -94,7 +102,7 @@ def _decode_gemm(problem: Problem, plan: Plan, start: dict[str, Any]) -> steps.G
     )
 
 
-def _streaming_gemm(problem: Problem, plan: Plan, start: dict[str, Any]) -> steps.Gemm:
+def _streaming_gemm(problem: Problem, plan: Plan, start: _Start) -> steps.Gemm:
     share_strips, step_tiles = plan.block_n // 16, tiles.step_width(plan) // 64
     strips, k_tiles = hopper_layout.tile_counts(problem.n, problem.k)
     x = _halves(problem, plan, plan.block_m)
@@ -108,26 +116,30 @@ def _streaming_gemm(problem: Problem, plan: Plan, start: dict[str, Any]) -> step
         stream_kernel,
         (min(tiles.programs(problem, plan), multiprocessors()),),
         tilings,
+        start.is_early,
         GRID=_grid(problem, plan),
         SHARES=tiles.shares(problem, plan),
         M=problem.m,
-        **start,
+        prefetch=start.prefetch,
+        launch_pdl=True,
         **_ring_options(problem, plan),
     )
     return lambda x, codes, scales, bias, y: kernel(x, codes, scales, codes, scales, bias, y)
 
 
-def _pipeline(problem: Problem, plan: Plan, start: dict[str, Any]) -> steps.Gemm:
+def _pipeline(problem: Problem, plan: Plan, start: _Start) -> steps.Gemm:
     groups, is_fp8 = tiles.groups(plan), plan.path == tiles.FP8
     deal = dealing.deal(problem, plan, multiprocessors())
     kernel = Kernel(
         pipeline_kernel,
         (deal.programs,),
         _pipeline_tilings(problem, plan),
+        start.is_early,
         M=problem.m,
         dealt=deal.tiles,
         dealers=deal.dealers,
-        **start,
+        prefetch=start.prefetch,
+        launch_pdl=True,
         GRID=_grid(problem, plan),
         TERMS=bf16_terms(problem),
         GROUPS=groups,

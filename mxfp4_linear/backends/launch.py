@@ -21,7 +21,7 @@ class Kernel:
     The first call goes through Triton's JIT. Later ones skip its argument analysis, so their
     arguments must have the same types, alignment and device. Constants come last in the signature.
     The first parameters may be TMA descriptors: each has a tiling, and is given as its tensor.
-    With `starts_early=False`, later calls of a kernel that has `launch_pdl` may go without it.
+    Without `starts_early`, later calls of a kernel that has `launch_pdl` may go without it.
     """
 
     def __init__(
@@ -29,12 +29,12 @@ class Kernel:
         function: Any,
         grid: tuple[int, ...],
         tilings: Sequence[shortcuts.Tiling] = (),
+        starts_early: bool = True,
         /,
         **constants_and_options: Any,
     ) -> None:
         self.function, self.tilings, self.keywords = function, tilings, constants_and_options
-        self.grid = (*grid, 1, 1)[:3]
-        self.starts_early = self.keywords.pop("starts_early", True)
+        self.grid, self.starts_early = (*grid, 1, 1)[:3], starts_early
         self._constants = [self.keywords[n] for n in function.arg_names if n in self.keywords]
         self._launch: shortcuts.Launcher | None = None
 

@@ -151,11 +151,14 @@ def _destination(activations: str, *weights: MXFP4Tensor) -> tuple[devices.Famil
     if device.type != "meta":
         if activations == "auto":
             info_once(f"activations='auto' is {resolved!r} on {family.name}")
+        backend = backends.backend_of(family)
         for q in weights:
-            if refusal := _refusal(backends.backend_of(family), q, resolved):
-                n, k = q.shape[-2:]
+            n, k = q.shape[-2:]
+            if refusal := _refusal(backend, q, resolved):
                 warn_once(f"a weight of N={n}, K={k} takes the slower portable kernel: {refusal}")
                 return devices.PORTABLE, resolved
+            if slowdown := backend.slowdown(q):
+                warn_once(f"a weight of N={n}, K={k} may take a slower path: {slowdown}")
     return family, resolved
 
 
