@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
 
 from mxfp4_linear.backends import backend_of, steps
 from mxfp4_linear.planning import Problem, devices, hopper, ranked
@@ -32,20 +33,24 @@ SAMPLE = (*hopper.TILES[::11], hopper.TILES[-1])
     ids=tile_name,
 )
 @pytest.mark.parametrize("split_k", [1, 3])
-def test_weights_are_decoded_in_registers_and_nothing_spills(tile, split_k):
+def test_weights_are_decoded_in_registers_and_nothing_spills(tile, split_k, request):
     k = 12352 if tile.path == hopper.STREAM else 12296
     problem = Problem(tile.block_m, 5008, k, activations_for(tile), bias_dtype="bfloat16")
     plan = replace(
         tile, split_k=split_k if can_split(tile) else 1, stages=hopper.STAGES[tile.path][0]
     )
     kernel = compile_plan(problem, plan)[tile.path == hopper.FP8]  # which first quantizes x
-    assert resources(kernel)["STACK"] == 0
     assert kernel.metadata.shared <= hopper.tiles.shared_bytes(problem, plan)
     opcodes = Counter(text.split()[0].partition(".")[0] for text in main_loop(kernel))
     assert opcodes[MULTIPLIES[tile.path]]
-    assert not opcodes.keys() & {"SHFL", "STS"}
+    assert not opcodes.keys() & {"SHFL", "STS", "LDL", "STL"}
     if tile.path in (hopper.PIPELINE, hopper.FP8):
         assert "STG.E.U16" not in machine_code(kernel)  # results leave 16 bytes at a time
+    is_tight = (tile.block_m, tile.block_n) in ((64, 256), (160, 192)) and plan.split_k == 1
+    if is_tight and triton.__version__.startswith("3.9"):
+        reason = "Triton 3.9 computes thread indices before the warps part, and spills them"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    assert resources(kernel)["STACK"] == 0
 
 
 def fp32_plan(tile):
