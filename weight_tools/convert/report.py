@@ -51,7 +51,7 @@ def stock_tools(contents: Contents, recipe: Recipe) -> tuple[str, str]:
     if contents.servers_skip_experts and recipe.format != "gpt-oss":
         reason = "No: stock tools read gpt-oss's experts only in its own format: --format gpt-oss"
         return reason, reason
-    vllm = "Yes, without tensor parallelism or biases" if kinds else "Yes"
+    vllm = "For most architectures" + (", without tensor parallelism or biases" if kinds else "")
     if recipe.format == "compressed-tensors" and any(
         scheme.activations == "bf16" for scheme in contents.layers.values()
     ):

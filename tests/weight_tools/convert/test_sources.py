@@ -19,6 +19,8 @@ from tests.checkpoints import (
 from weight_tools.checkpoint import matrices
 from weight_tools.convert import Recipe
 
+E4M3 = torch.ones(2, 32).to(torch.float8_e4m3fn)
+
 
 @pytest.fixture(autouse=True)
 def several_bands(monkeypatch):
@@ -224,7 +226,14 @@ def test_a_non_finite_weight_is_named_and_leaves_nothing(tmp_path, value):
             {f"{DOWN}.weight": torch.ones(2, 16).byte(), f"{DOWN}.weight_scale_2": torch.ones(())},
             "NVFP4",
         ),
-        ({f"{DOWN}.weight": torch.ones(2, 32).to(torch.float8_e4m3fn)}, "scales are missing"),
+        ({f"{DOWN}.weight": E4M3}, "scales are missing"),
+        # Forms that a server's code for one model reads: HY-V4's, Qwen4's tables, Ling's experts.
+        ({f"{DOWN}.weight": E4M3, f"{DOWN}.scale": torch.ones(1, 1).byte()}, "scales are missing"),
+        ({"table.shard_0.weight": E4M3, "table.weight_scale": torch.ones(1)}, "scales are missing"),
+        (
+            {f"{DOWN}.weight": E4M3.char(), f"{DOWN}.weight_scale_inv": torch.ones(2, 2).byte()},
+            "in a form that is not supported",
+        ),
     ],
 )
 def test_quantized_tensors_that_the_config_hides_are_refused(tmp_path, extra, message):
