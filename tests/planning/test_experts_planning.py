@@ -80,6 +80,9 @@ def test_an_entry_that_cannot_run_is_ignored_with_a_warning(table_with, notices)
     assert experts.choose(QWEN, H100).source == "model" and "ignoring" in notices.text
 
 
-def test_a_table_is_written_as_it_was():
-    path = tables.SHIPPED / "sm90.json"
-    assert tables.read_table(path).to_json() == path.read_text()
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_table_is_written_as_it_was_under_the_present_version(tmp_path, version):
+    shipped, path = (tables.SHIPPED / "sm90.json").read_text(), tmp_path / "table.json"
+    path.write_text(shipped.replace('"format_version":2', f'"format_version":{version}'))
+    table = tables.read_table(path)
+    assert (table.format_version, table.to_json()) == (version, shipped)
